@@ -1,0 +1,5 @@
+"""The error that the command line prints as one message, without a traceback."""
+
+
+class InputError(ValueError):
+    """A file, a text or a setting that the user has to correct. The message says how."""
