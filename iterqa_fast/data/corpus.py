@@ -1,0 +1,229 @@
+"""Examples as flat tensors, from which a batch is cut by indexing alone.
+
+An id below `V` is a row of the word vectors. Each distinct unknown word has its own id from `V`
+upwards, so that a model can still tell that two texts share it.
+"""
+
+import hashlib
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from iterqa_fast.data.squad import Example
+from iterqa_fast.data.tokenizer import Tokens, tokenize
+from iterqa_fast.data.vectors import WordVectors
+from iterqa_fast.errors import InputError
+
+Indices = Tensor | np.ndarray | Sequence[int]
+
+# The columns of `Corpus.table`. Each text is an offset into `Corpus.ids` and a length.
+_PASSAGE_OFFSET, _PASSAGE_LENGTH, _QUESTION_OFFSET, _QUESTION_LENGTH, _START, _END = range(6)
+
+
+class Batch(NamedTuple):
+    """All int64: ids `[B,M]` and `[B,N]`, the rest `[B]`. The first four are a model's inputs."""
+
+    passage_ids: Tensor
+    passage_lengths: Tensor
+    question_ids: Tensor
+    question_lengths: Tensor
+    starts: Tensor
+    ends: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    """Encoded examples. Selections and capped views share `ids` and `characters`.
+
+    Attributes:
+        examples: the E examples.
+        ids: int32 `[T]`, the tokens of all questions and distinct passages, after one padding id.
+        characters: int32 `[T,2]`, where each token starts and ends in its text. Stays on the host.
+        table: int64 `[E,6]`: the passage's offset and length, the question's offset and length,
+            and the first and last token of the gold span (-1 without one).
+        known_words: V, the number of word vectors.
+    """
+
+    examples: list[Example]
+    ids: Tensor
+    characters: np.ndarray
+    table: Tensor
+    known_words: int
+
+    @classmethod
+    def encode(cls, examples: Iterable[Example], vectors: WordVectors) -> "Corpus":
+        """Tokenise whole texts. The gold span covers the first answer found in the passage."""
+        examples = list(examples)
+        store = _TokenStore(vectors)
+        passages: dict[str, tuple[int, int]] = {}
+        rows = []
+        for example in examples:
+            if example.context not in passages:
+                passages[example.context] = store.add(tokenize(example.context))
+            passage = passages[example.context]
+            question = store.add(tokenize(example.question))
+            rows.append((*passage, *question, *store.gold_span(example, *passage)))
+        return cls(
+            examples=examples,
+            ids=torch.from_numpy(np.array(store.ids, dtype=np.int32)),
+            characters=np.stack([store.starts, store.ends], axis=1),
+            table=torch.from_numpy(np.array(rows, dtype=np.int64).reshape(-1, 6)),
+            known_words=len(vectors.words),
+        )
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    @cached_property
+    def _host_table(self) -> np.ndarray:
+        return self.table.cpu().numpy()
+
+    @property
+    def passage_lengths(self) -> np.ndarray:
+        """Tokens in each example's passage, `[E]`, on the host."""
+        return self._host_table[:, _PASSAGE_LENGTH]
+
+    @property
+    def question_lengths(self) -> np.ndarray:
+        """Tokens in each example's question, `[E]`, on the host."""
+        return self._host_table[:, _QUESTION_LENGTH]
+
+    @property
+    def coverage(self) -> float:
+        """The share of the encoded file's tokens that have a word vector."""
+        tokens = self.ids[1:]
+        return int((tokens < self.known_words).sum()) / max(len(tokens), 1)
+
+    def fingerprint(self) -> str:
+        """A digest of all that `batch` can return, to recognise the same data later."""
+        digest = hashlib.sha256(self.ids.cpu().numpy().tobytes())
+        digest.update(self._host_table.tobytes())
+        return digest.hexdigest()
+
+    def to(self, device: torch.device | str) -> "Corpus":
+        """The same corpus, cutting its batches on `device`."""
+        moved = replace(self, ids=self.ids.to(device), table=self.table.to(device))
+        moved.__dict__["_host_table"] = self._host_table
+        return moved
+
+    def select(self, indices: Indices) -> "Corpus":
+        """The given examples, in that order."""
+        chosen = torch.as_tensor(indices, dtype=torch.int64)
+        examples = [self.examples[index] for index in chosen.tolist()]
+        return replace(self, examples=examples, table=self.table[chosen.to(self.table.device)])
+
+    def for_training(self, max_passage: int = 300, max_question: int = 30) -> "Corpus":
+        """Cap both texts' tokens, and keep the examples whose gold span lies within the cap."""
+        ends = self._host_table[:, _END]
+        kept = self.select(np.flatnonzero((ends >= 0) & (ends < max_passage)))
+        kept.table[:, _PASSAGE_LENGTH].clamp_(max=max_passage)
+        kept.table[:, _QUESTION_LENGTH].clamp_(max=max_question)
+        return kept
+
+    def split(self, holdout: float) -> tuple["Corpus", "Corpus"]:
+        """The examples to train on, and those of the held-out share of articles.
+
+        A passage without a title counts as its own article. Articles are ranked by a hash of their
+        name, so the choice depends on neither a seed nor the file's order, and a smaller share is
+        part of every larger one. A share above zero holds out at least one article.
+        """
+        if not 0 <= holdout < 1:
+            raise InputError(f"holdout: expected a fraction from 0 to below 1, got {holdout}.")
+        names = [example.title or example.context for example in self.examples]
+        articles = sorted(set(names), key=_stable_hash)
+        if holdout and len(articles) < 2:
+            raise InputError(
+                f"holdout: expected at least two articles to split, got {len(articles)}. "
+                "Train without a holdout, or remove the titles to split by passage."
+            )
+        count = min(max(round(holdout * len(articles)), 1), len(articles) - 1) if holdout else 0
+        held_out = set(articles[:count])
+        is_held = np.array([name in held_out for name in names], dtype=bool)
+        return self.select(np.flatnonzero(~is_held)), self.select(np.flatnonzero(is_held))
+
+    def batch(self, indices: Indices, widths: tuple[int, int] | None = None) -> Batch:
+        """The given examples, padded with id 0 to their longest texts (at least one token).
+
+        With `widths`, the passage's and the question's, and with `indices` on the corpus's device,
+        nothing waits for the host, so the call can be captured in a CUDA graph. A text longer than
+        its width is cut there.
+        """
+        chosen = torch.as_tensor(indices, dtype=torch.int64)
+        if widths is None:
+            host = self._host_table[chosen.cpu().numpy()]
+            widths = (
+                int(host[:, _PASSAGE_LENGTH].max(initial=1)),
+                int(host[:, _QUESTION_LENGTH].max(initial=1)),
+            )
+        columns = self.table[chosen.to(self.table.device)].T.contiguous()
+        return Batch(
+            *self._padded(columns[_PASSAGE_OFFSET], columns[_PASSAGE_LENGTH], widths[0]),
+            *self._padded(columns[_QUESTION_OFFSET], columns[_QUESTION_LENGTH], widths[1]),
+            starts=columns[_START],
+            ends=columns[_END],
+        )
+
+    def _padded(self, offsets: Tensor, lengths: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        steps = torch.arange(width, device=offsets.device)
+        positions = (offsets[:, None] + steps) * (steps < lengths[:, None])
+        return self.ids[positions].long(), lengths.clamp(max=width)
+
+    def character_span(self, index: int, start: int, end: int) -> tuple[int, int]:
+        """The slice of example `index`'s passage that tokens `start` to `end`, inclusive, cover.
+
+        A span that is not in the passage, as is every span of an empty one, gives `(0, 0)`.
+        """
+        row = self._host_table[index]
+        if not 0 <= start <= end < row[_PASSAGE_LENGTH]:
+            return 0, 0
+        offset = row[_PASSAGE_OFFSET]
+        return int(self.characters[offset + start, 0]), int(self.characters[offset + end, 1])
+
+    def span_text(self, index: int, start: int, end: int) -> str:
+        """The original text of tokens `start` to `end`, inclusive, of example `index`'s passage."""
+        first, last = self.character_span(index, start, end)
+        return self.examples[index].context[first:last]
+
+
+class _TokenStore:
+    """The growing flat arrays. Position 0 holds the padding id."""
+
+    def __init__(self, vectors: WordVectors) -> None:
+        self.ids = array("i", [0])
+        self.starts = array("i", [0])
+        self.ends = array("i", [0])
+        self._known = vectors.index
+        self._first_unknown = len(vectors.words)
+        self._unknown: dict[str, int] = {}
+
+    def add(self, tokens: Tokens) -> tuple[int, int]:
+        """Append a text, and return its offset and length."""
+        offset = len(self.ids)
+        known = self._known
+        self.ids.extend([known[w] if w in known else self._unknown_id(w) for w in tokens.words])
+        self.starts.extend(tokens.starts)
+        self.ends.extend(tokens.ends)
+        return offset, len(tokens.words)
+
+    def _unknown_id(self, word: str) -> int:
+        return self._unknown.setdefault(word, self._first_unknown + len(self._unknown))
+
+    def gold_span(self, example: Example, offset: int, length: int) -> tuple[int, int]:
+        """The first and last passage token that the example's first usable answer touches."""
+        for text, start in example.answers:
+            first = bisect_right(self.ends, start, offset, offset + length)
+            last = bisect_left(self.starts, start + len(text), offset, offset + length) - 1
+            if start >= 0 and first <= last:
+                return first - offset, last - offset
+        return -1, -1
+
+
+def _stable_hash(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).digest()

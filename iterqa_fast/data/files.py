@@ -1,0 +1,114 @@
+"""Open a user's file, plain or compressed, and turn what goes wrong into one message."""
+
+import json
+import lzma
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+import fsspec
+
+from iterqa_fast.errors import InputError
+
+FilePath = str | os.PathLike[str]
+
+_JSON_SPACE = json.decoder.WHITESPACE  # type: ignore[attr-defined]
+
+
+def locate(path: FilePath) -> tuple[Path, str]:
+    """Split `archive.zip/member` into its two parts. Any other path has the member ""."""
+    path = Path(path).expanduser()
+    for parent in path.parents:
+        if parent.suffix.lower() == ".zip" and os.path.isfile(parent):
+            return parent, path.relative_to(parent).as_posix()
+    return path, ""
+
+
+@contextmanager
+def open_binary(path: FilePath) -> Iterator[IO[bytes]]:
+    """Open `path`, unpacked as its suffix says. Errors in reading or decoding it name the file."""
+    file, member = locate(path)
+    try:
+        with open(file, "rb") as raw:
+            if file.suffix.lower() == ".zip":
+                with zipfile.ZipFile(raw) as archive:
+                    yield archive.open(_choose_member(archive, member, file))
+            else:
+                compression = fsspec.utils.infer_compression(file.name)
+                yield fsspec.compression.compr[compression](raw, mode="rb")
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path}: expected UTF-8 text, but found the byte 0x{error.object[error.start]:02x}"
+            f"{_after(error)}. Save it as UTF-8 or, if it is compressed, "
+            "give it its suffix (.gz, .bz2, .xz or .zip)."
+        ) from error
+    except (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"{path}: cannot unpack it ({error}). It is cut off, damaged, or not a {file.suffix} "
+            "file: fetch it again or correct its suffix."
+        ) from error
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror or error}.") from error
+
+
+def read_json_values(path: FilePath) -> list[tuple[int, Any]]:
+    """Every top-level value with its line number: one for JSON, one a line for JSON Lines."""
+    with open_binary(path) as stream:
+        data = stream.read()
+        text = data.decode(json.detect_encoding(data))
+    del data
+    decoder = json.JSONDecoder(strict=False)
+    values = []
+    line, previous, end = 1, 0, 0
+    while (start := _JSON_SPACE.match(text, end).end()) < len(text):
+        line += text.count("\n", previous, start)
+        previous = start
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise InputError(_describe_bad_json(path, error)) from error
+        except (RecursionError, ValueError) as error:
+            raise InputError(f"{path}, line {line}: cannot read this JSON: {error}.") from error
+        values.append((line, value))
+    if not values:
+        raise InputError(f"{path}: expected JSON or JSON Lines, but the file is empty.")
+    return values
+
+
+def _describe_bad_json(path: FilePath, error: json.JSONDecodeError) -> str:
+    place = f"{path}, line {error.lineno}, column {error.colno}"
+    rest = error.doc[error.pos :].strip()
+    if not rest or error.msg.startswith("Unterminated"):
+        return f"{place}: the JSON stops before it is complete. The file seems to be cut off."
+    return f"{place}: expected JSON or JSON Lines, but found {rest[:30]!r} ({error.msg})."
+
+
+def _after(error: UnicodeDecodeError) -> str:
+    """The text just before an undecodable byte, for the user to search for."""
+    before = error.object[max(error.start - 30, 0) : error.start].decode(errors="ignore")
+    return f" after {before!r}" if before else ""
+
+
+def _choose_member(archive: zipfile.ZipFile, member: str, file: Path) -> str:
+    """The member that the user named, or the only one that is not a system's hidden file."""
+    names = [
+        entry.filename
+        for entry in archive.infolist()
+        if not entry.is_dir() and not PurePosixPath(entry.filename).name.startswith(".")
+    ]
+    if not names:
+        raise InputError(f"{file}: the archive holds no file.")
+    if not member and len(names) == 1:
+        member = names[0]
+    if member not in names:
+        problem = f"has no member {member!r}" if member else "holds several files"
+        raise InputError(
+            f"{file} {problem}. Name one of {names[:10]}, as in {str(file / names[0])!r}."
+        )
+    if archive.getinfo(member).flag_bits & 1:
+        raise InputError(f"{file}: the archive is encrypted. Unpack it and pass the file inside.")
+    return member

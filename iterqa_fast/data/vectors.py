@@ -1,0 +1,139 @@
+"""Read word vectors from GloVe, word2vec or fastText text."""
+
+import io
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from iterqa_fast.data.files import FilePath, open_binary
+from iterqa_fast.data.tokenizer import lookup_form
+from iterqa_fast.errors import InputError
+
+_LINES_A_BLOCK = 2048
+# Only these separate fields: published vocabularies hold no-break spaces and the like as words.
+_SEPARATOR = re.compile(r"[ \t]+")
+_HEADER = re.compile(r"(\d{1,12})[ \t]+(\d{1,6})")
+
+
+@dataclass(frozen=True, eq=False)
+class WordVectors:
+    """`matrix[i]` is the vector of `words[i]`; the matrix is float32 `[V, width]`."""
+
+    words: list[str]
+    matrix: torch.Tensor
+
+    @cached_property
+    def index(self) -> dict[str, int]:
+        """Look-up word to row. "Paris" stands in for "paris" only where that has no row."""
+        index = {word: row for row, word in enumerate(self.words)}
+        for row, word in enumerate(self.words):
+            index.setdefault(lookup_form(word), row)
+        return index
+
+
+class _Line(NamedTuple):
+    number: int
+    text: str
+
+
+def read_vectors(path: FilePath) -> WordVectors:
+    """Read a file with a word and its numbers on each line. Of duplicates, the first counts."""
+    with open_binary(path) as stream, io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
+        lines = _filled_lines(text)
+        first = next(lines, None)
+        if first is None:
+            raise InputError(f"{path}: expected word vectors, but the file is empty.")
+        if header := _HEADER.fullmatch(first.text):
+            promised, width = int(header[1]), int(header[2])
+        else:
+            promised, width = 0, _trailing_numbers(_SEPARATOR.split(first.text))
+            lines = chain([first], lines)
+        if width == 0:
+            raise InputError(
+                f"{path}, line {first.number}: expected a word and its numbers, separated by "
+                f"spaces, but found {first.text[:40]!r}."
+            )
+        return _read_rows(lines, width, promised, path)
+
+
+def _filled_lines(text: Iterable[str]) -> Iterator[_Line]:
+    for number, line in enumerate(text, start=1):
+        if line := line.strip(" \t\n"):
+            yield _Line(number, line)
+
+
+def _read_rows(lines: Iterator[_Line], width: int, promised: int, path: FilePath) -> WordVectors:
+    """Parse block by block into one growing buffer, so that memory stays near the matrix's size."""
+    words: dict[str, None] = {}
+    buffer = bytearray()
+    total = 0
+    while block := list(islice(lines, _LINES_A_BLOCK)):
+        block_words, rows = _parse_regular(block, width) or _parse_each(block, width, path)
+        fresh = []
+        for position, word in enumerate(block_words):
+            if word not in words:
+                words[word] = None
+                fresh.append(position)
+        buffer += rows[fresh].tobytes()
+        total += len(block)
+    if total < promised or not words:
+        raise InputError(
+            f"{path}: its header announces {promised:,} vectors, but it holds {total:,}. "
+            "Fetch the file again or, if it was shortened on purpose, delete the header line."
+        )
+    return WordVectors(list(words), torch.frombuffer(buffer, dtype=torch.float32).view(-1, width))
+
+
+def _parse_regular(block: list[_Line], width: int) -> tuple[list[str], np.ndarray] | None:
+    """The usual block, in one call to numpy; None if any line needs a closer look."""
+    parts = [_SEPARATOR.split(line.text, maxsplit=1) for line in block]
+    if any(len(part) < 2 or part[1].isspace() for part in parts):
+        return None
+    try:
+        rows = np.loadtxt([part[1] for part in parts], dtype=np.float32, comments=None, ndmin=2)
+    except ValueError:
+        return None
+    if rows.shape != (len(block), width) or not np.isfinite(rows).all():
+        return None
+    return [part[0] for part in parts], rows
+
+
+def _parse_each(block: list[_Line], width: int, path: FilePath) -> tuple[list[str], np.ndarray]:
+    """Line by line: allows words that contain spaces, and names a line that is wrong."""
+    words = []
+    rows = np.empty((len(block), width), dtype=np.float32)
+    for position, line in enumerate(block):
+        fields = _SEPARATOR.split(line.text)
+        count = _trailing_numbers(fields)
+        place = f"{path}, line {line.number}"
+        if count != width:
+            raise InputError(
+                f"{place}: expected a word and {width} numbers, as the file's first line implies, "
+                f"but found {count} after {' '.join(fields[: len(fields) - count])[-40:]!r}. "
+                "Correct or delete the line."
+            )
+        with np.errstate(over="ignore"):
+            rows[position] = [float(field) for field in fields[-width:]]
+        if not np.isfinite(rows[position]).all():
+            raise InputError(
+                f"{place}: the vector of {fields[0][:40]!r} holds a number that is not finite in "
+                "float32. Correct or delete the line."
+            )
+        words.append(" ".join(fields[:-width]))
+    return words, rows
+
+
+def _trailing_numbers(fields: list[str]) -> int:
+    """How many fields at the end are numbers. The first field is always a word."""
+    for count, field in enumerate(reversed(fields[1:])):
+        try:
+            float(field)
+        except ValueError:
+            return count
+    return len(fields) - 1
