@@ -46,13 +46,13 @@ def open_binary(path: FilePath) -> Iterator[IO[bytes]]:
             f"{_after(error)}. Save it as UTF-8 or, if it is compressed, "
             "give it its suffix (.gz, .bz2, .xz or .zip)."
         ) from error
-    except (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise InputError(f"{path}: cannot read it: {error.strerror}.") from error
         raise InputError(
             f"{path}: cannot unpack it ({error}). It is cut off, damaged, or not a {file.suffix} "
             "file: fetch it again or correct its suffix."
         ) from error
-    except OSError as error:
-        raise InputError(f"{path}: cannot read it: {error.strerror or error}.") from error
 
 
 def read_json_values(path: FilePath) -> list[tuple[int, Any]]:

@@ -189,7 +189,7 @@ def _placed(answer: GoldAnswer, context: str, counts: Counter[str]) -> GoldAnswe
     return GoldAnswer(text, min(found, key=lambda start: abs(start - stated)))
 
 
-_JSON_NAMES = {dict: "an object", list: "a list", str: "a string"}
+_JSON_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}
 
 
 def _checked(value: Any, kind: type, place: str) -> Any:
