@@ -1,0 +1,19 @@
+"""Fused PyTorch kernels for recurrent-attention question answering."""
+
+from typing import TYPE_CHECKING, Any
+
+from . import ops
+from .ops.backends import use_backend
+
+if TYPE_CHECKING:
+    from .training import load
+
+__all__ = ["load", "ops", "use_backend"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "load":  # on first use, so that the layers import without the training code
+        from .training import load
+
+        return load
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

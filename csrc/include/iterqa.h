@@ -1,0 +1,126 @@
+// The C ABI of both native libraries: one argument struct per op.
+//
+// iterqa_kernels/calls.py declares the same structures, field for field, and gives every buffer's
+// shape. Each scalar is eight bytes wide, so there is no padding to agree on. The caller owns
+// every buffer.
+#pragma once
+
+#include <stdint.h>
+
+#define IQ_EXPORT extern "C" __attribute__((visibility("default")))
+
+enum IqDtype { IQ_FLOAT32, IQ_BFLOAT16, IQ_FLOAT16, IQ_INT64, IQ_INT32, IQ_BOOL };
+
+// A matrix with dense rows. A vector has one column. An absent tensor is all zeros.
+struct IqTensor {
+  void* data;
+  int64_t rows, cols;
+  int64_t stride;  // in elements, from one row to the next
+  int64_t dtype;
+};
+
+// How to run a call. Each entry point says what it needs as scratch.
+struct IqContext {
+  int64_t threads, isa;  // CPU
+  int64_t device;        // CUDA
+  void* stream;          // CUDA
+  IqTensor scratch[4];
+};
+
+struct IqLayout {
+  int64_t batch, steps, batch_stride, step_stride;
+  IqTensor lengths, starts, step_offsets, mask;
+};
+
+template <class Spec, class Inputs, class Outputs, class Saved>
+struct IqCall {
+  IqContext context;
+  Spec spec;
+  Inputs inputs;
+  Outputs outputs;
+  Saved saved;
+  Outputs d_outputs;
+  Inputs d_inputs;
+};
+
+struct IqLstmSpec {
+  IqLayout layout;
+  int64_t final_states;
+};
+struct IqLstmWeights {
+  IqTensor w_ih, w_hh, b_ih, b_hh;
+};
+struct IqLstmInputs {
+  IqTensor x, h0, c0;
+  IqLstmWeights weights[2];
+};
+struct IqLstmOutputs {
+  IqTensor y, hn, cn;
+};
+struct IqLstmSaved {
+  IqTensor gates, cells;
+};
+using IqLstm = IqCall<IqLstmSpec, IqLstmInputs, IqLstmOutputs, IqLstmSaved>;
+
+struct IqAttentionSpec {
+  IqLayout p_layout, q_layout;
+  double scale;
+  int64_t both, row_max, join;
+};
+struct IqAttentionInputs {
+  IqTensor p, q, p_values, q_values, p_bias, q_bias;
+};
+struct IqAttentionOutputs {
+  IqTensor c_p, c_q, row_max;
+};
+struct IqAttentionSaved {
+  IqTensor p_stats, q_stats, argmax;
+};
+using IqAttention =
+    IqCall<IqAttentionSpec, IqAttentionInputs, IqAttentionOutputs, IqAttentionSaved>;
+
+struct IqMatchLstmSpec {
+  IqLayout p_layout, q_layout;
+};
+struct IqMatchLstmInputs {
+  IqTensor p, q, w_p, w_q, w_h, bias, w_score;
+};
+struct IqMatchLstmOutputs {
+  IqTensor y;
+};
+struct IqMatchLstmSaved {
+  IqTensor gates, cells, alpha, v;
+};
+using IqMatchLstm =
+    IqCall<IqMatchLstmSpec, IqMatchLstmInputs, IqMatchLstmOutputs, IqMatchLstmSaved>;
+
+struct IqSpanLogits {
+  IqTensor start, end;
+};
+struct IqSpanLossSpec {
+  IqTensor starts, ends, mask;
+};
+struct IqSpanLossOutputs {
+  IqTensor loss;
+};
+struct IqSpanLossSaved {
+  IqTensor stats;
+};
+using IqSpanLoss = IqCall<IqSpanLossSpec, IqSpanLogits, IqSpanLossOutputs, IqSpanLossSaved>;
+
+struct IqBestSpansSpec {
+  IqTensor mask;
+  int64_t max_len, top_k;
+};
+struct IqBestSpansOutputs {
+  IqTensor starts, ends, scores;
+};
+struct IqBestSpans {
+  IqContext context;
+  IqBestSpansSpec spec;
+  IqSpanLogits inputs;
+  IqBestSpansOutputs outputs;
+};
+
+// An entry point is `const char* iq_<op>_<pass>(const Iq<Op>*)`. It returns null, or the reason
+// for its failure as a string that is never freed.

@@ -1,0 +1,20 @@
+"""The fused ops as functions. Masks are True, or non-zero, where a token is real."""
+
+from .attention import attend, attention, attention_weights, coattention
+from .backends import FallbackWarning, record_backends
+from .lstm import lstm
+from .match_lstm import match_lstm
+from .spans import best_spans, span_loss
+
+__all__ = [
+    "FallbackWarning",
+    "attend",
+    "attention",
+    "attention_weights",
+    "best_spans",
+    "coattention",
+    "lstm",
+    "match_lstm",
+    "record_backends",
+    "span_loss",
+]

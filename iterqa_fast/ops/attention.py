@@ -1,0 +1,226 @@
+"""One attention primitive, and co-attention and its one-direction form on top of it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from iterqa_kernels.calls import (
+    AttentionInputs,
+    AttentionOutputs,
+    AttentionSaved,
+    AttentionSpec,
+    Layout,
+)
+
+from ..reference import attention as reference
+from . import backends
+from .checks import as_mask, cast, check_tensor, compute_dtype, kernel_operands
+from .fused import FusedOp
+from .layout import Padder, grid
+
+
+def _allocate(
+    spec: AttentionSpec, inputs: AttentionInputs, save: bool
+) -> tuple[AttentionOutputs, AttentionSaved]:
+    p, q = inputs.p, inputs.q
+
+    def context(own: Tensor, values: Tensor | None) -> Tensor:
+        width = (own if values is None else values).shape[1]
+        return own.new_empty(own.shape[0], width + (own.shape[1] if spec.join else 0))
+
+    def per_row(wanted: bool, own: Tensor, *width: int, dtype: torch.dtype = torch.float32) -> Any:
+        return own.new_empty((own.shape[0], *width), dtype=dtype) if wanted else None
+
+    c_p = context(p, inputs.q_values)
+    c_q = context(q, inputs.p_values) if spec.both else None
+    saved = AttentionSaved(
+        p_stats=per_row(save, p, 2),
+        q_stats=per_row(save and spec.both, q, 2),
+        argmax=per_row(save and spec.row_max, p, dtype=torch.int32),
+    )
+    return AttentionOutputs(c_p, c_q, per_row(spec.row_max, p)), saved
+
+
+_fused = FusedOp(
+    "attention",
+    (AttentionSpec, AttentionInputs, AttentionOutputs, AttentionSaved),
+    _allocate,
+    backward_reads_outputs=True,
+)
+
+
+def _padded(
+    spec: AttentionSpec, inputs: AttentionInputs, dtype: torch.dtype
+) -> tuple[Padder, Padder, list[Any]]:
+    """The two sides' padders, and the inputs as the reference takes them."""
+    sides = Padder(spec.p_layout, inputs.p), Padder(spec.q_layout, inputs.q)
+    padded = [None if x is None else sides[k % 2].pad(x) for k, x in enumerate(inputs)]
+    return *sides, [*cast(dtype, *padded[:4]), *padded[4:]]
+
+
+def _reference(spec: AttentionSpec, inputs: AttentionInputs, dtype: torch.dtype) -> tuple[Any, ...]:
+    p_side, q_side, (p, q, *rest) = _padded(spec, inputs, dtype)
+    p_values, q_values, p_bias, q_bias = rest
+    c_p, c_q, row_max = reference.attention(
+        p, q, p_side.mask, q_side.mask, p_values, q_values, p_bias, q_bias, spec.scale
+    )
+    if spec.join:
+        c_p, c_q = torch.cat([p, c_p], -1), torch.cat([q, c_q], -1)
+    row_max = row_max.to(torch.promote_types(dtype, torch.float32))
+    return (
+        p_side.unpad(c_p),
+        q_side.unpad(c_q) if spec.both else None,
+        p_side.unpad(row_max) if spec.row_max else None,
+    )
+
+
+def attention_rows(
+    p: Tensor,
+    q: Tensor,
+    p_layout: Layout,
+    q_layout: Layout,
+    *,
+    p_values: Tensor | None = None,
+    q_values: Tensor | None = None,
+    p_bias: Tensor | None = None,
+    q_bias: Tensor | None = None,
+    scale: float = 1.0,
+    both: bool = True,
+    row_max: bool = False,
+    join: bool = False,
+) -> tuple[Tensor, Any, Any]:
+    """`attention` on unchecked rows in any layout. `join` returns [p; c_p] and [q; c_q]."""
+    spec = AttentionSpec(p_layout, q_layout, float(scale), both, row_max, join)
+    matrices = (p, q, p_values if both else None, q_values)
+    dtype = compute_dtype(p)
+    width = max([x.shape[1] for x in matrices if x is not None])
+    backend = backends.choose("attention", p.device, dtype, width)
+    if backend == "reference":
+        backends.record("attention", backend)
+        return _reference(spec, AttentionInputs(*matrices, p_bias, q_bias), dtype)
+    operands = kernel_operands(backend, dtype, matrices, cast(torch.float32, p_bias, q_bias))
+    outputs, _ = _fused(backend, spec, AttentionInputs(*operands))
+    c_p, c_q = cast(dtype, outputs.c_p, outputs.c_q)
+    return c_p, c_q, outputs.row_max
+
+
+def weights_of_rows(
+    p: Tensor,
+    q: Tensor,
+    p_layout: Layout,
+    q_layout: Layout,
+    *,
+    p_bias: Tensor | None = None,
+    q_bias: Tensor | None = None,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """`attention_weights` on unchecked rows in any layout. The weights come back padded."""
+    spec = AttentionSpec(p_layout, q_layout, scale, True, False, False)
+    inputs = AttentionInputs(p, q, None, None, p_bias, q_bias)
+    p_side, q_side, (p, q, _, _, p_bias, q_bias) = _padded(spec, inputs, compute_dtype(p))
+    return reference.weights(p, q, p_side.mask, q_side.mask, p_bias, q_bias, scale)[:2]
+
+
+def padded_layouts(
+    p: Tensor, q: Tensor, p_mask: Tensor | None, q_mask: Tensor | None
+) -> tuple[Layout, Layout]:
+    """Check p [B, M, D], q [B, N, D] and their masks, and lay out their flattened rows."""
+    check_tensor("p", p, ["B", "M", "D"])
+    check_tensor("q", q, [p.shape[0], "N", p.shape[2]], p)
+    return (
+        grid(p.shape[0], p.shape[1], mask=as_mask("p_mask", p_mask, p)),
+        grid(q.shape[0], q.shape[1], mask=as_mask("q_mask", q_mask, q)),
+    )
+
+
+def _rows(name: str, tensor: Tensor | None, keys: Tensor, *width: str) -> Tensor | None:
+    if tensor is None:
+        return None
+    is_float32_bias = not width and getattr(tensor, "dtype", None) == torch.float32
+    like = keys.new_empty(0, dtype=torch.float32) if is_float32_bias else keys
+    check_tensor(name, tensor, [*keys.shape[:2], *width], like)
+    return tensor.flatten(0, 1)
+
+
+def attention(
+    p: Tensor,
+    q: Tensor,
+    p_mask: Tensor | None = None,
+    q_mask: Tensor | None = None,
+    *,
+    p_values: Tensor | None = None,
+    q_values: Tensor | None = None,
+    p_bias: Tensor | None = None,
+    q_bias: Tensor | None = None,
+    scale: float = 1.0,
+    both: bool = True,
+    row_max: bool = False,
+) -> tuple[Tensor, Any, Any]:
+    """Masked attention over the scores S = scale * p qᵀ + p_bias + q_biasᵀ.
+
+    Args:
+        p, q: the keys, [B, M, D] and [B, N, D].
+        p_mask, q_mask: [B, M] and [B, N], non-zero where a token is real.
+        p_values, q_values: [B, M, Dp] and [B, N, Dq]. The keys by default.
+        p_bias, q_bias: [B, M] and [B, N], finite.
+        both: whether to compute c_q.
+        row_max: whether to compute each row's largest score.
+
+    Returns:
+        c_p = softmax_N(S) q_values [B, M, Dq]; c_q = softmax_M(S)ᵀ p_values [B, N, Dp] or None;
+        the row maxima [B, M], in at least float32, or None. All are zero at padding.
+    """
+    p_layout, q_layout = padded_layouts(p, q, p_mask, q_mask)
+    c_p, c_q, maxima = attention_rows(
+        p.flatten(0, 1),
+        q.flatten(0, 1),
+        p_layout,
+        q_layout,
+        p_values=_rows("p_values", p_values, p, "Dp"),
+        q_values=_rows("q_values", q_values, q, "Dq"),
+        p_bias=_rows("p_bias", p_bias, p),
+        q_bias=_rows("q_bias", q_bias, q),
+        scale=scale,
+        both=both,
+        row_max=row_max,
+    )
+    return (
+        c_p.view(*p.shape[:2], c_p.shape[1]),
+        c_q.view(*q.shape[:2], c_q.shape[1]) if both else None,
+        maxima.view(p.shape[:2]) if row_max else None,
+    )
+
+
+def attention_weights(
+    p: Tensor,
+    q: Tensor,
+    p_mask: Tensor | None = None,
+    q_mask: Tensor | None = None,
+    *,
+    p_bias: Tensor | None = None,
+    q_bias: Tensor | None = None,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """The weights that `attention` never stores: softmax_N(S) and softmax_M(S), each [B, M, N].
+
+    They are computed in plain PyTorch, and are differentiable.
+    """
+    p_layout, q_layout = padded_layouts(p, q, p_mask, q_mask)
+    p_bias, q_bias = _rows("p_bias", p_bias, p), _rows("q_bias", q_bias, q)
+    p, q = p.flatten(0, 1), q.flatten(0, 1)
+    return weights_of_rows(p, q, p_layout, q_layout, p_bias=p_bias, q_bias=q_bias, scale=scale)
+
+
+def coattention(
+    p: Tensor, q: Tensor, p_mask: Tensor | None = None, q_mask: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """With S = p qᵀ: c_p = softmax_N(S) q [B, M, D] and c_q = softmax_M(S)ᵀ p [B, N, D]."""
+    return attention(p, q, p_mask, q_mask)[:2]
+
+
+def attend(
+    p: Tensor, q: Tensor, p_mask: Tensor | None = None, q_mask: Tensor | None = None
+) -> Tensor:
+    """c_p = softmax_N(p qᵀ) q alone, [B, M, D]."""
+    return attention(p, q, p_mask, q_mask, both=False)[0]

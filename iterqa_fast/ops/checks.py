@@ -1,0 +1,124 @@
+"""Argument checks, and the dtype in which an op computes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Integers = Tensor | Sequence[int] | np.ndarray
+
+
+def check_tensor(
+    name: str, tensor: Any, shape: Sequence[int | str], like: Tensor | None = None
+) -> None:
+    """Check a floating-point tensor. A letter in `shape` stands for any size.
+
+    It must share its device with `like` and, outside autocast, its dtype.
+    """
+    _check_shape(name, tensor, shape)
+    if not tensor.is_floating_point():
+        raise TypeError(f"{name} must have a floating-point dtype; got {tensor.dtype}")
+    if like is None:
+        return
+    _check_device(name, tensor, like)
+    if tensor.dtype != like.dtype and compute_dtype(tensor) != compute_dtype(like):
+        raise TypeError(
+            f"{name} has dtype {tensor.dtype} but the input has {like.dtype}; "
+            "convert one with .to(), or use torch.autocast"
+        )
+
+
+def _check_shape(name: str, tensor: Any, shape: Sequence[int | str]) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor; got {type(tensor).__name__}")
+    sizes = tensor.shape
+    fits = len(sizes) == len(shape)
+    for size, wanted in zip(sizes, shape):
+        fits = fits and (isinstance(wanted, str) or size == wanted)
+    if not fits:
+        raise ValueError(
+            f"{name} must have shape [{', '.join(map(str, shape))}]; got {list(sizes)}"
+        )
+
+
+def _check_device(name: str, tensor: Tensor, like: Tensor) -> None:
+    if tensor.device != like.device:
+        raise ValueError(
+            f"{name} is on device {tensor.device} but the input is on {like.device}; "
+            "move one with .to()"
+        )
+
+
+def as_integers(name: str, values: Integers, count: int) -> Tensor:
+    """An int64 tensor [count], on the device where the values are."""
+    if isinstance(values, np.ndarray):
+        values = torch.from_numpy(values.copy())  # torch refuses negative strides
+    elif not isinstance(values, Tensor):
+        try:
+            values = torch.tensor(values, device="cpu")
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(f"{name} must be {count} integers; got {values!r}") from None
+    _check_shape(name, values, [count])
+    if count and (values.is_floating_point() or values.is_complex() or values.dtype == torch.bool):
+        raise TypeError(f"{name} must have an integer dtype; got {values.dtype}")
+    return values.long()
+
+
+def readable(tensor: Tensor) -> bool:
+    """Whether looking at the values neither waits for a device nor breaks a compiled graph."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
+def as_lengths(
+    name: str, lengths: Integers, batch: int, steps: int, device: torch.device
+) -> Tensor:
+    """int64 [batch] on `device`. Bad lengths on the host raise; kernels clamp the others."""
+    lengths = as_integers(name, lengths, batch)
+    if readable(lengths):
+        for b, length in enumerate(lengths.tolist()):
+            if not 0 <= length <= steps:
+                raise ValueError(
+                    f"{name} must lie between 0 and the padded length {steps}; "
+                    f"got {name}[{b}] = {length}"
+                )
+    return moved(lengths, device)
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """An upload does not wait; a download must."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def as_mask(name: str, mask: Tensor | None, like: Tensor) -> Tensor | None:
+    """A bool tensor over the first two dimensions of `like`."""
+    if mask is None:
+        return None
+    _check_shape(name, mask, like.shape[:2])
+    _check_device(name, mask, like)
+    return mask.bool()
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The tensor's dtype, or the one to which autocast would take it."""
+    device = tensor.device.type
+    if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
+        return tensor.dtype if tensor.dtype == torch.float64 else torch.get_autocast_dtype(device)
+    return tensor.dtype
+
+
+def cast(dtype: torch.dtype, *tensors: Tensor | None) -> list[Any]:
+    return [t if t is None or t.dtype == dtype else t.to(dtype) for t in tensors]
+
+
+def kernel_operands(
+    backend: str,
+    dtype: torch.dtype,
+    activations: Sequence[Tensor | None],
+    weights: Sequence[Tensor | None] = (),
+) -> list[Any]:
+    """The CPU kernels take float32 alone. GPU kernels read weights in whatever dtype they have."""
+    if backend == "cpu":
+        return cast(torch.float32, *activations, *weights)
+    return [*cast(dtype, *activations), *weights]

@@ -1,0 +1,113 @@
+"""Builds the layouts that tell a kernel where each token lies, and converts between them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from iterqa_kernels.calls import Layout
+
+from ..reference.masking import length_mask
+from .checks import moved, readable
+
+
+def grid(
+    batch: int,
+    steps: int,
+    lengths: Tensor | None = None,
+    *,
+    mask: Tensor | None = None,
+    batch_first: bool = True,
+) -> Layout:
+    """The rows of a padded tensor whose first two dimensions are flattened."""
+    batch_stride, step_stride = (steps, 1) if batch_first else (1, batch)
+    mask = None if mask is None else mask.flatten()
+    return Layout(batch, steps, batch_stride, step_stride, lengths, None, None, mask)
+
+
+def packed(batch_sizes: Tensor, rows: int, device: torch.device) -> Layout:
+    """The rows of a PackedSequence, in its sorted order. Costs one upload."""
+    sizes = batch_sizes.numpy()
+    if sizes.ndim != 1 or not len(sizes) or sizes[-1] < 0 or (sizes[1:] > sizes[:-1]).any():
+        raise ValueError(f"batch_sizes must be positive and never grow; got {batch_sizes}")
+    if sizes.sum() != rows:
+        raise ValueError(
+            f"the PackedSequence's batch_sizes add up to {sizes.sum()} but its data has {rows} "
+            "rows; was it packed with a length greater than the padded length?"
+        )
+    batch = int(sizes[0])
+    lengths = (-sizes).searchsorted(-torch.arange(batch, device="cpu").numpy())
+    both = torch.cat([torch.from_numpy(lengths), torch.from_numpy(sizes.cumsum() - sizes)])
+    both = moved(both.long(), device)
+    return Layout(batch, len(sizes), lengths=both[:batch], step_offsets=both[batch:])
+
+
+class Ragged(NamedTuple):
+    """Sequences laid end to end, with the way back to their padded form."""
+
+    layout: Layout
+    places: Tensor  # [R]: each row's b * steps + t; batch * steps for a spare row
+
+    def gather(self, padded: Tensor) -> Tensor:
+        """[B, T] -> [R]. Spare rows get zero."""
+        return torch.nn.functional.pad(padded.flatten(), (0, 1))[self.places]
+
+    def scatter(self, rows: Tensor, fill: float) -> Tensor:
+        """[R] -> [B, T], with `fill` as padding."""
+        batch, steps = self.layout.batch, self.layout.steps
+        padded = rows.new_full((batch * steps + 1,), fill).index_copy(0, self.places, rows)
+        return padded[:-1].view(batch, steps)
+
+
+def ragged(lengths: Tensor, steps: int, capacity: int | None = None) -> Ragged:
+    """Lay sequences end to end in `capacity` rows, which must hold all their tokens.
+
+    By default there is no spare row if the lengths are on the host, and room for every padded
+    position if they are not. Spare rows are shared out evenly, since their owners zero them.
+    """
+    batch = lengths.shape[0]
+    lengths = lengths.clamp(0, steps)
+    starts = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    if readable(lengths):
+        tokens = int(starts[-1])
+        if capacity is not None and capacity < tokens:
+            raise ValueError(f"capacity must hold the batch's {tokens} tokens; got {capacity}")
+        if capacity in (None, tokens):
+            places = length_mask(lengths, steps).flatten().nonzero()[:, 0]
+            return Ragged(Layout(batch, steps, lengths=lengths, starts=starts), places)
+    capacity = batch * steps if capacity is None else capacity
+    spare = (capacity - starts[-1]).clamp(min=0)
+    shares = torch.arange(batch + 1, device=lengths.device) * spare // max(batch, 1)
+    starts = (starts + shares).clamp(max=capacity)
+    rows = torch.arange(capacity, device=lengths.device)
+    owners = torch.searchsorted(starts, rows, right=True) - 1
+    t = rows - starts[owners]
+    places = torch.where(t < lengths[owners], owners * steps + t, batch * steps)
+    return Ragged(Layout(batch, steps, lengths=lengths, starts=starts), places)
+
+
+class Padder:
+    """Takes rows in any layout to the padded, batch-first form of the reference, and back."""
+
+    def __init__(self, layout: Layout, rows: Tensor) -> None:
+        batch, steps, device = layout.batch, layout.steps, rows.device
+        b, t = torch.arange(batch, device=device), torch.arange(steps, device=device)
+        first = b * layout.batch_stride if layout.starts is None else layout.starts[:-1]
+        offsets = t * layout.step_stride if layout.step_offsets is None else layout.step_offsets
+        lengths = torch.full_like(b, steps) if layout.lengths is None else layout.lengths
+        self.lengths = lengths.clamp(0, steps)
+        self.mask = length_mask(self.lengths, steps)
+        self._count = rows.shape[0]
+        self._index = torch.where(self.mask, first[:, None] + offsets, self._count)
+        if layout.mask is not None:
+            self.mask = self.pad(layout.mask)
+            self._index = torch.where(self.mask, self._index, self._count)
+
+    def pad(self, rows: Tensor) -> Tensor:
+        """[R, ...] -> [B, T, ...], with zeros as padding."""
+        return torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])[self._index]
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        """[B, T, ...] -> [R, ...], with zeros as padding."""
+        rows = padded.new_zeros(self._count + 1, *padded.shape[2:])
+        return rows.index_copy(0, self._index.flatten(), padded.flatten(0, 1))[:-1]

@@ -1,0 +1,133 @@
+"""Match-LSTM in both directions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from iterqa_kernels.calls import (
+    Layout,
+    MatchLstmInputs,
+    MatchLstmOutputs,
+    MatchLstmSaved,
+    MatchLstmSpec,
+)
+
+from ..reference import match_lstm as reference
+from . import backends
+from .checks import Integers, as_lengths, cast, check_tensor, compute_dtype, kernel_operands
+from .fused import FusedOp
+from .layout import Padder, grid
+
+# Every kernel takes questions this long, so a compiled graph need not know their exact length.
+_SHORT_QUESTION = 128
+
+
+def _allocate(
+    spec: MatchLstmSpec, inputs: MatchLstmInputs, save: bool
+) -> tuple[MatchLstmOutputs, MatchLstmSaved]:
+    p, hidden = inputs.p, inputs.w_h.shape[1]
+    rows = p.shape[0]
+    saved: Any = [None] * 4
+    if save:
+        saved = [
+            p.new_empty(rows, 10 * hidden),
+            p.new_empty(rows, 2 * hidden, dtype=torch.float32),
+            p.new_empty(rows, 2 * spec.q_layout.steps, dtype=torch.float32),
+            p.new_empty(inputs.q.shape[0], 10 * hidden),
+        ]
+    return MatchLstmOutputs(p.new_empty(rows, 2 * hidden)), MatchLstmSaved(*saved)
+
+
+_fused = FusedOp(
+    "match_lstm", (MatchLstmSpec, MatchLstmInputs, MatchLstmOutputs, MatchLstmSaved), _allocate
+)
+
+
+def _check(p: Tensor, weights: Sequence[Tensor]) -> int:
+    """Returns the hidden size."""
+    if len(weights) != 5:
+        raise ValueError(f"weights must be (w_p, w_q, w_h, bias, w_score); got {len(weights)}")
+    w_p, w_q, w_h, bias, w_score = weights
+    check_tensor("w_score", w_score, [2, "H"], p)
+    hidden = w_score.shape[1]
+    if hidden == 0:
+        raise ValueError("the hidden size must be at least 1; got w_score with no columns")
+    check_tensor("w_p", w_p, [10 * hidden, "I"], p)
+    if p.shape[1] != w_p.shape[1]:
+        raise ValueError(f"p must have input_size = {w_p.shape[1]} features; got {p.shape[1]}")
+    check_tensor("w_q", w_q, w_p.shape, p)
+    check_tensor("w_h", w_h, [10 * hidden, hidden], p)
+    check_tensor("bias", bias, [10 * hidden], p)
+    return hidden
+
+
+def match_lstm_rows(
+    p: Tensor,
+    q: Tensor,
+    p_layout: Layout,
+    q_layout: Layout,
+    weights: Sequence[Tensor],
+    *,
+    return_weights: bool = False,
+) -> tuple[Tensor, Any]:
+    """p [Rp, I], q [Rq, I] -> y [Rp, 2H] and, on request, the padded weights [B, M, 2, N]."""
+    hidden = _check(p, weights)
+    dtype = compute_dtype(p)
+    question = _SHORT_QUESTION if q_layout.steps <= _SHORT_QUESTION else q_layout.steps
+    backend = backends.choose("match_lstm", p.device, dtype, hidden, question)
+
+    if backend == "reference":
+        backends.record("match_lstm", backend)
+        p_side, q_side = Padder(p_layout, p), Padder(q_layout, q)
+        p, q, *weights = cast(dtype, p_side.pad(p), q_side.pad(q), *weights)
+        y, alpha = reference.match_lstm(p, q, p_side.lengths, q_side.lengths, weights)
+        return p_side.unpad(y.to(dtype)), alpha.detach().to(dtype) if return_weights else None
+
+    inputs = MatchLstmInputs(*kernel_operands(backend, dtype, (p, q), weights))
+    (y,), saved = _fused(backend, MatchLstmSpec(p_layout, q_layout), inputs, save=return_weights)
+    if not return_weights:
+        return y.to(dtype), None
+    alpha = Padder(p_layout, p).pad(saved.alpha).unflatten(2, (2, q_layout.steps))
+    return y.to(dtype), torch.where(Padder(q_layout, q).mask[:, None, None], alpha, 0).to(dtype)
+
+
+def match_lstm(
+    p: Tensor,
+    q: Tensor,
+    p_lengths: Integers,
+    q_lengths: Integers,
+    weights: Sequence[Tensor],
+    *,
+    return_weights: bool = False,
+) -> Any:
+    """A bidirectional LSTM over p that attends to q at every step.
+
+    In each direction, at passage position i with previous state h:
+
+        z = w_p p_i + w_h h + bias
+        alpha = softmax_j(w_score · tanh(z[4H:] + w_q[4H:] q_j))
+        h, c = cell(z[:4H] + w_q[:4H] sum_j alpha_j q_j, c)
+
+    Args:
+        p, q: [B, M, I] and [B, N, I].
+        p_lengths, q_lengths: [B].
+        weights: w_p and w_q [2 * 5H, I], w_h [2 * 5H, H], bias [2 * 5H] and w_score [2, H];
+            the forward direction's rows come first, and gates are ordered i, f, g, o.
+        return_weights: whether to return alpha [B, M, 2, N] too. It has no gradient.
+
+    Returns:
+        y [B, M, 2H], zero at padding; or y and alpha.
+    """
+    check_tensor("p", p, ["B", "M", "I"])
+    batch, steps, inputs = p.shape
+    check_tensor("q", q, [batch, "N", inputs], p)
+    p_lengths = as_lengths("p_lengths", p_lengths, batch, steps, p.device)
+    q_lengths = as_lengths("q_lengths", q_lengths, batch, q.shape[1], p.device)
+    layouts = grid(batch, steps, p_lengths), grid(batch, q.shape[1], q_lengths)
+    y, alpha = match_lstm_rows(
+        p.flatten(0, 1), q.flatten(0, 1), *layouts, weights, return_weights=return_weights
+    )
+    y = y.view(batch, steps, y.shape[1])
+    return (y, alpha) if return_weights else y

@@ -1,0 +1,130 @@
+"""The loss on an answer span, and the search for the best ones."""
+
+import torch
+from torch import Tensor
+
+from iterqa_kernels.calls import (
+    IGNORED,
+    BestSpansOutputs,
+    BestSpansSpec,
+    Nothing,
+    SpanLogits,
+    SpanLossOutputs,
+    SpanLossSaved,
+    SpanLossSpec,
+)
+
+from ..reference import spans as reference
+from . import backends
+from .checks import Integers, as_integers, as_mask, check_tensor, kernel_operands, moved, readable
+from .fused import FusedOp
+
+
+def _allocate_loss(
+    spec: SpanLossSpec, logits: SpanLogits, save: bool
+) -> tuple[SpanLossOutputs, SpanLossSaved]:
+    loss = logits.start.new_empty(1, dtype=torch.float32)
+    return SpanLossOutputs(loss), SpanLossSaved(loss.new_empty(logits.start.shape[0], 6))
+
+
+def _allocate_spans(
+    spec: BestSpansSpec, logits: SpanLogits, save: bool
+) -> tuple[BestSpansOutputs, Nothing]:
+    shape = (logits.start.shape[0], spec.top_k)
+    dtypes = (torch.int64, torch.int64, torch.float32)
+    return BestSpansOutputs(*(logits.start.new_empty(shape, dtype=d) for d in dtypes)), Nothing()
+
+
+_fused_loss = FusedOp(
+    "span_loss", (SpanLossSpec, SpanLogits, SpanLossOutputs, SpanLossSaved), _allocate_loss
+)
+_fused_search = FusedOp(
+    "best_spans",
+    (BestSpansSpec, SpanLogits, BestSpansOutputs, Nothing),
+    _allocate_spans,
+    differentiable=False,
+)
+
+
+def _prepare(
+    op: str, start_logits: Tensor, end_logits: Tensor, mask: Tensor | None
+) -> tuple[str, SpanLogits, Tensor | None]:
+    """The back end, and the logits and the mask as it takes them."""
+    check_tensor("start_logits", start_logits, ["B", "M"])
+    check_tensor("end_logits", end_logits, start_logits.shape, start_logits)
+    mask = as_mask("mask", mask, start_logits)
+    dtype = torch.promote_types(start_logits.dtype, end_logits.dtype)
+    backend = backends.choose(op, start_logits.device, dtype)
+    return backend, SpanLogits(*kernel_operands(backend, dtype, (start_logits, end_logits))), mask
+
+
+def _full(mask: Tensor | None, logits: SpanLogits) -> Tensor:
+    return torch.ones_like(logits.start, dtype=torch.bool) if mask is None else mask
+
+
+def _check_gold(name: str, gold: Tensor, starts: Tensor, steps: int, mask: Tensor | None) -> None:
+    """An example that is ignored, or all padding, may name any position."""
+    real = mask.numpy() if mask is not None and mask.is_cpu else None
+    for b, (position, start) in enumerate(zip(gold.tolist(), starts.tolist())):
+        if start == IGNORED or (0 <= position < steps and (real is None or real[b, position])):
+            continue
+        if steps and (real is None or real[b].any()):
+            raise ValueError(
+                f"{name} must be real positions below {steps}; got {name}[{b}] = {position}. "
+                f"A start of {IGNORED} leaves an example out"
+            )
+
+
+def span_loss(
+    start_logits: Tensor,
+    end_logits: Tensor,
+    starts: Integers,
+    ends: Integers,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """The batch mean of the start's plus the end's cross-entropy, in at least float32.
+
+    Logits and mask are [B, M]; starts and ends are [B]. An example whose start is -100, or which
+    is all padding, is left out of the mean. Any other gold position outside the mask raises on
+    the host, and leaves its example out on a GPU.
+    """
+    backend, logits, mask = _prepare("span_loss", start_logits, end_logits, mask)
+    batch, steps = start_logits.shape
+    starts, ends = as_integers("starts", starts, batch), as_integers("ends", ends, batch)
+    if readable(starts) and readable(ends):
+        _check_gold("starts", starts, starts, steps, mask)
+        _check_gold("ends", ends, starts, steps, mask)
+    starts, ends = moved(starts, start_logits.device), moved(ends, start_logits.device)
+    if backend == "reference":
+        backends.record("span_loss", backend)
+        return reference.span_loss(*logits, starts, ends, _full(mask, logits))
+    return _fused_loss(backend, SpanLossSpec(starts, ends, mask), logits)[0].loss.view(())
+
+
+def best_spans(
+    start_logits: Tensor,
+    end_logits: Tensor,
+    mask: Tensor | None = None,
+    max_len: int = 15,
+    top_k: int = 1,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The spans of at most `max_len` tokens with the highest start logit plus end logit.
+
+    Returns starts, inclusive ends and scores, each [B, top_k], best first and without gradients.
+    Ties go to the earlier start, then the earlier end. Where an example has fewer than `top_k`
+    spans, the rest are -1, -1 and -inf.
+    """
+    for name, value in (("max_len", max_len), ("top_k", top_k)):
+        if not isinstance(value, int) or value < 1:
+            raise ValueError(f"{name} must be a positive integer; got {value!r}")
+    with torch.no_grad():
+        backend, logits, mask = _prepare("best_spans", start_logits, end_logits, mask)
+        logits = SpanLogits(logits.start.detach(), logits.end.detach())
+        max_len = min(max_len, max(start_logits.shape[1], 1))
+        if backend == "reference":
+            backends.record("best_spans", backend)
+            return reference.best_spans(*logits, _full(mask, logits), max_len, top_k)
+        starts, ends, scores = _fused_search(backend, BestSpansSpec(mask, max_len, top_k), logits)[
+            0
+        ]
+        return starts, ends, scores

@@ -1,0 +1,1 @@
+"""The definition of each op, in plain differentiable PyTorch on padded, batch-first tensors."""

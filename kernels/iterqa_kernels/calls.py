@@ -1,0 +1,228 @@
+"""The contract between an op and its back ends: every buffer, with its shape.
+
+csrc/include/iterqa.h declares the same structures, field for field.
+
+A tensor has one or two dimensions. Its last one is dense; its row stride and its alignment are
+arbitrary. Buffers to fill arrive dense and uninitialised, and every element of an output or a
+gradient must be written, padding rows with zeros. Padding rows of saved buffers may stay unwritten.
+A back end allocates its own scratch, and `backward` leaves what `forward` saved as it is.
+
+Activations share one dtype. Weights may have another: under autocast they stay float32.
+A gradient has the shape and dtype of its tensor.
+
+Sizes: B sequences, R rows (Rp in the passages, Rq in the questions), I inputs, H hidden units,
+K directions.
+"""
+
+from typing import Generic, NamedTuple, TypeVar
+
+from torch import Tensor
+
+IGNORED = -100
+"""A gold start that leaves its example out of the span loss."""
+
+
+class Layout(NamedTuple):
+    """Where token t of sequence b lies among the rows of a matrix.
+
+    | form   | row(b, t)                          | rows that b owns          |
+    |--------|------------------------------------|---------------------------|
+    | grid   | b * batch_stride + t * step_stride | steps                     |
+    | ragged | starts[b] + t                      | starts[b + 1] - starts[b] |
+    | packed | b + step_offsets[t]                | lengths[b]                |
+
+    Every row has one owner. A sequence's first `lengths[b]` rows are real, unless `mask` says
+    otherwise, and the rest are padding. Padding may hold NaN in a grid; in the ragged form it is
+    finite, and may reach past `steps`. Kernels clamp a length to [0, min(steps, rows owned)].
+    """
+
+    batch: int
+    steps: int  # no sequence is longer
+    batch_stride: int = 1  # 1 outside a grid
+    step_stride: int = 1  # 1 outside a grid
+    lengths: Tensor | None = None  # [B] int64; None when all equal `steps`
+    starts: Tensor | None = None  # [B + 1] int64, from 0 to R
+    step_offsets: Tensor | None = None  # [steps] int64; not for attention or Match-LSTM
+    mask: Tensor | None = None  # [R] bool; for attention alone
+
+
+Spec = TypeVar("Spec")
+Inputs = TypeVar("Inputs")
+Outputs = TypeVar("Outputs")
+Saved = TypeVar("Saved")
+
+
+class Call(NamedTuple, Generic[Spec, Inputs, Outputs, Saved]):
+    """One call of an op.
+
+    Any field of the last four parts can be None, whatever its annotation says: in `saved` for
+    inference, in `d_outputs` for a gradient of zero, in `d_inputs` for one that nobody needs.
+    Only attention gets its `outputs` back in `backward`.
+    """
+
+    spec: Spec
+    inputs: Inputs
+    outputs: Outputs
+    saved: Saved
+    d_outputs: Outputs
+    d_inputs: Inputs
+
+
+class LstmSpec(NamedTuple):
+    layout: Layout
+    final_states: bool
+
+
+class LstmInputs(NamedTuple):
+    """Gates are ordered i, f, g, o. The reverse weights are None for one direction."""
+
+    x: Tensor  # [R, I]
+    h0: Tensor | None  # [K * B, H]; None, with c0, for zeros
+    c0: Tensor | None  # [K * B, H]
+    w_ih: Tensor  # [4H, I]
+    w_hh: Tensor  # [4H, H]
+    b_ih: Tensor | None  # [4H]
+    b_hh: Tensor | None  # [4H]
+    w_ih_reverse: Tensor | None = None
+    w_hh_reverse: Tensor | None = None
+    b_ih_reverse: Tensor | None = None
+    b_hh_reverse: Tensor | None = None
+
+
+class LstmOutputs(NamedTuple):
+    y: Tensor  # [R, K * H]
+    hn: Tensor | None  # [K * B, H], with final_states; h0 for an empty sequence
+    cn: Tensor | None  # [K * B, H]
+
+
+class LstmSaved(NamedTuple):
+    """Backward recomputes h = o * tanh(c), so callers are free to overwrite y."""
+
+    gates: Tensor  # [R, K * 4H], after their activations
+    cells: Tensor  # [R, K * H] float32
+
+
+LstmCall = Call[LstmSpec, LstmInputs, LstmOutputs, LstmSaved]
+
+
+class AttentionSpec(NamedTuple):
+    """S = scale * p qᵀ + p_bias + q_biasᵀ, over the real tokens of each example."""
+
+    p_layout: Layout
+    q_layout: Layout
+    scale: float
+    both: bool  # compute c_q as well as c_p
+    row_max: bool
+    join: bool  # c_p and c_q start with D more columns: a copy of p and of q
+
+
+class AttentionInputs(NamedTuple):
+    p: Tensor  # [Rp, D]
+    q: Tensor  # [Rq, D]
+    p_values: (
+        Tensor | None
+    )  # [Rp, Dp], only with `both`; None for p, whose gradient takes its share
+    q_values: Tensor | None  # [Rq, Dq]; None for q
+    p_bias: Tensor | None  # [Rp] float32
+    q_bias: Tensor | None  # [Rq] float32
+
+
+class AttentionOutputs(NamedTuple):
+    """A token with nothing real to attend to gets a context and a maximum of zero."""
+
+    c_p: Tensor  # [Rp, Dq]: softmax_j(S) q_values
+    c_q: Tensor | None  # [Rq, Dp]: softmax_i(S)ᵀ p_values
+    row_max: Tensor | None  # [Rp] float32: max_j S
+
+
+class AttentionSaved(NamedTuple):
+    p_stats: Tensor  # [Rp, 2] float32: each row's maximum, and its sum of exp(S - maximum)
+    q_stats: Tensor | None  # [Rq, 2] float32: the same for columns, with `both`
+    argmax: Tensor | None  # [Rp] int32, with `row_max`: the first j at the maximum, or -1
+
+
+AttentionCall = Call[AttentionSpec, AttentionInputs, AttentionOutputs, AttentionSaved]
+
+
+class MatchLstmSpec(NamedTuple):
+    p_layout: Layout
+    q_layout: Layout  # N = q_layout.steps
+
+
+class MatchLstmInputs(NamedTuple):
+    """Each of the two directions has 5H rows of weights: gates i, f, g, o, then attention.
+
+    With z = w_p p_i + w_h h + bias and v_j = w_q q_j:
+        alpha = softmax_j(w_score · tanh(z[4H:] + v_j[4H:]))
+        gates = z[:4H] + sum_j alpha_j v_j[:4H]
+    """
+
+    p: Tensor  # [Rp, I]
+    q: Tensor  # [Rq, I]
+    w_p: Tensor  # [2 * 5H, I]
+    w_q: Tensor  # [2 * 5H, I]
+    w_h: Tensor  # [2 * 5H, H]
+    bias: Tensor  # [2 * 5H]
+    w_score: Tensor  # [2, H]
+
+
+class MatchLstmOutputs(NamedTuple):
+    y: Tensor  # [Rp, 2H]
+
+
+class MatchLstmSaved(NamedTuple):
+    gates: Tensor  # [Rp, 2 * 5H]: the gates after their activations, then z[4H:]
+    cells: Tensor  # [Rp, 2H] float32
+    alpha: Tensor  # [Rp, 2N] float32; entries past the question's length may stay unwritten
+    v: Tensor  # [Rq, 2 * 5H]
+
+
+MatchLstmCall = Call[MatchLstmSpec, MatchLstmInputs, MatchLstmOutputs, MatchLstmSaved]
+
+
+class SpanLossSpec(NamedTuple):
+    """An example counts when its gold start and end are both real positions."""
+
+    starts: Tensor  # [B] int64
+    ends: Tensor  # [B] int64
+    mask: Tensor | None  # [B, M] bool
+
+
+class SpanLogits(NamedTuple):
+    start: Tensor  # [B, M]
+    end: Tensor  # [B, M]
+
+
+class SpanLossOutputs(NamedTuple):
+    loss: Tensor  # [1] float32: the mean over the examples that count, or zero
+
+
+class SpanLossSaved(NamedTuple):
+    stats: Tensor  # [B, 6] float32, for the back end's own use
+
+
+SpanLossCall = Call[SpanLossSpec, SpanLogits, SpanLossOutputs, SpanLossSaved]
+
+
+class BestSpansSpec(NamedTuple):
+    mask: Tensor | None  # [B, M] bool
+    max_len: int  # from 1 to max(M, 1)
+    top_k: int
+
+
+class BestSpansOutputs(NamedTuple):
+    """Spans with a real start and end and a score above -inf, best first.
+
+    Ties go to the earlier start, then to the earlier end. Places left over hold -1, -1, -inf.
+    """
+
+    starts: Tensor  # [B, top_k] int64
+    ends: Tensor  # [B, top_k] int64, inclusive
+    scores: Tensor  # [B, top_k] float32: the sum of the two logits, each taken to float32
+
+
+class Nothing(NamedTuple):
+    """What an op without a backward pass saves."""
+
+
+BestSpansCall = Call[BestSpansSpec, SpanLogits, BestSpansOutputs, Nothing]

@@ -1,0 +1,83 @@
+"""Loads the two native libraries, and turns a call into the struct that they take."""
+
+import ctypes
+import functools
+import struct
+from array import array
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch  # before any library, so that it shares torch's OpenMP threads
+from torch import Tensor
+
+_DTYPES = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.int64: 3,
+    torch.int32: 4,
+    torch.bool: 5,
+}
+_ABSENT = (0, 0, 0, 0, 0)
+_SCRATCH_SLOTS = 4
+_COMPILERS = {"cpu": "a C++ compiler", "cuda": "nvcc"}
+
+
+def _append(words: list[int], values: Sequence[Any]) -> None:
+    for value in values:
+        if value is None:
+            words += _ABSENT
+        elif isinstance(value, Tensor):
+            shape = value.shape
+            cols, stride = (shape[1], value.stride(0)) if len(shape) == 2 else (1, 1)
+            words += (value.data_ptr(), shape[0], cols, stride, _DTYPES[value.dtype])
+        elif isinstance(value, tuple):
+            _append(words, value)
+        elif isinstance(value, float):
+            words += struct.unpack("q", struct.pack("d", value))
+        else:
+            words.append(value)
+
+
+class Library:
+    """A shared library with the C ABI of csrc/include/iterqa.h."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.symbols = ctypes.CDLL(str(path))
+
+    def run(
+        self,
+        entry: str,
+        call: tuple[Any, ...],
+        scratch: Sequence[Tensor | None] = (),
+        *,
+        threads: int = 0,
+        isa: int = 0,
+        device: int = 0,
+        stream: int = 0,
+    ) -> None:
+        """Call `iq_<entry>`, and raise the failure that it reports."""
+        words = [threads, isa, device, stream]
+        _append(words, scratch)
+        words += _ABSENT * (_SCRATCH_SLOTS - len(scratch))
+        _append(words, call)
+        packed = array("q", words)
+        function = getattr(self.symbols, "iq_" + entry)
+        function.restype = ctypes.c_char_p
+        failure = function(ctypes.c_void_p(packed.buffer_info()[0]))
+        if failure:
+            raise RuntimeError(f"{entry} failed: {failure.decode()}")
+
+
+@functools.cache
+def load(name: str) -> Library | str:
+    """The "cpu" or the "cuda" library, or the reason why it is missing."""
+    path = Path(__file__).with_name(f"libiterqa_{name}.so")
+    if not path.exists():
+        return f"its library was not built; install {_COMPILERS[name]}, then reinstall iterqa_fast"
+    try:
+        return Library(path)
+    except OSError as error:
+        return f"its library does not load: {error}"
