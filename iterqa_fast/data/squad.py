@@ -1,5 +1,6 @@
 """Read questions from SQuAD's nested JSON or from flat rows, as JSON or JSON Lines."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -175,18 +176,18 @@ def _offset(value: Any, place: str) -> int:
 
 
 def _placed(answer: GoldAnswer, context: str, counts: Counter[str]) -> GoldAnswer:
-    """The answer at the occurrence of its text that is nearest to the stated offset."""
-    text = answer.text.strip()
-    if text and answer.start >= 0 and context.startswith(answer.text, answer.start):
+    """The answer at its occurrence nearest to the stated offset. Any spaces match any others."""
+    words = answer.text.split()
+    if words and answer.start >= 0 and context.startswith(answer.text, answer.start):
         return answer
-    stated = min(max(answer.start, 0), len(context))
-    around = (context.rfind(text, 0, stated + len(text)), context.find(text, stated))
-    found = [start for start in around if start >= 0]
-    if not text or not found:
+    pattern = r"\s+".join(map(re.escape, words))
+    occurrences = re.finditer(f"(?=({pattern}))", context) if words else ()
+    nearest = min(occurrences, key=lambda match: abs(match.start() - answer.start), default=None)
+    if nearest is None:
         counts["absent"] += 1
         return GoldAnswer(answer.text, -1)
     counts["moved"] += 1
-    return GoldAnswer(text, min(found, key=lambda start: abs(start - stated)))
+    return GoldAnswer(nearest[1], nearest.start())
 
 
 _JSON_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "a string"}

@@ -86,6 +86,13 @@ def test_misplaced_and_absent_answers_share_one_notice(tmp_path):
     assert "training: 2." in notice
 
 
+@pytest.mark.parametrize("space", ["\xa0", "\r\n", "  "])
+def test_an_answer_is_found_across_other_spaces(tmp_path, space):
+    example = Example("1", "", "?", BELL.replace(" ", space), [GoldAnswer(" bell rang", 1)])
+    (example,), _ = read_examples(save(tmp_path, flat([example])))
+    assert example.answers == ((f"bell{space}rang", 1 + len(space)),)
+
+
 def test_unanswerable_questions_are_left_out_and_counted(tmp_path):
     examples = [*EXAMPLES, Example("4", "Bell", "Who rang?", BELL)]
     flagged = nested(examples)
