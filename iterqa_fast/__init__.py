@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
-from . import ops
+from . import models, nn, ops
 from .ops.backends import use_backend
 
 if TYPE_CHECKING:
     from .training import load
 
-__all__ = ["load", "ops", "use_backend"]
+__all__ = ["load", "models", "nn", "ops", "use_backend"]
 
 
 def __getattr__(name: str) -> Any:

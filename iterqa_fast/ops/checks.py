@@ -10,6 +10,18 @@ from torch import Tensor
 Integers = Tensor | Sequence[int] | np.ndarray
 
 
+def check_positive(**values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, int | np.integer) or isinstance(value, bool) or value < 1:
+            raise ValueError(f"{name} must be a positive integer; got {value!r}")
+
+
+def check_probability(**values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, int | float) or isinstance(value, bool) or not 0 <= value <= 1:
+            raise ValueError(f"{name} must be a number from 0 to 1; got {value!r}")
+
+
 def check_tensor(
     name: str, tensor: Any, shape: Sequence[int | str], like: Tensor | None = None
 ) -> None:

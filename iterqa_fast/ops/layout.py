@@ -48,15 +48,19 @@ class Ragged(NamedTuple):
     layout: Layout
     places: Tensor  # [R]: each row's b * steps + t; batch * steps for a spare row
 
+    def owners(self) -> Tensor:
+        """[R]: each row's sequence, or any sequence for a spare row."""
+        return (self.places // max(self.layout.steps, 1)).clamp(max=self.layout.batch - 1)
+
     def gather(self, padded: Tensor) -> Tensor:
         """[B, T] -> [R]. Spare rows get zero."""
         return torch.nn.functional.pad(padded.flatten(), (0, 1))[self.places]
 
     def scatter(self, rows: Tensor, fill: float) -> Tensor:
-        """[R] -> [B, T], with `fill` as padding."""
-        batch, steps = self.layout.batch, self.layout.steps
-        padded = rows.new_full((batch * steps + 1,), fill).index_copy(0, self.places, rows)
-        return padded[:-1].view(batch, steps)
+        """[K, R] -> [K, B, T], with `fill` as padding."""
+        count, batch, steps = rows.shape[0], self.layout.batch, self.layout.steps
+        padded = rows.new_full((count, batch * steps + 1), fill).index_copy(1, self.places, rows)
+        return padded[:, :-1].view(count, batch, steps)
 
 
 def ragged(lengths: Tensor, steps: int, capacity: int | None = None) -> Ragged:

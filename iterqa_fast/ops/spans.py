@@ -16,7 +16,16 @@ from iterqa_kernels.calls import (
 
 from ..reference import spans as reference
 from . import backends
-from .checks import Integers, as_integers, as_mask, check_tensor, kernel_operands, moved, readable
+from .checks import (
+    Integers,
+    as_integers,
+    as_mask,
+    check_positive,
+    check_tensor,
+    kernel_operands,
+    moved,
+    readable,
+)
 from .fused import FusedOp
 
 
@@ -114,9 +123,7 @@ def best_spans(
     Ties go to the earlier start, then the earlier end. Where an example has fewer than `top_k`
     spans, the rest are -1, -1 and -inf.
     """
-    for name, value in (("max_len", max_len), ("top_k", top_k)):
-        if not isinstance(value, int) or value < 1:
-            raise ValueError(f"{name} must be a positive integer; got {value!r}")
+    check_positive(max_len=max_len, top_k=top_k)
     with torch.no_grad():
         backend, logits, mask = _prepare("best_spans", start_logits, end_logits, mask)
         logits = SpanLogits(logits.start.detach(), logits.end.detach())

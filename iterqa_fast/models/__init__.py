@@ -1,0 +1,51 @@
+"""The two papers' models.
+
+Each maps (passage_ids, passage_lengths, question_ids, question_lengths) to start and end logits.
+"""
+
+import dataclasses
+from typing import Any
+
+from torch import Tensor
+
+from .baseline import Baseline
+from .bidaf import BiDAF
+from .iterative import Iterative, IterativeConfig
+from .match_lstm import MatchLSTMReader
+from .reader import Config, Reader
+from .single_attention import SingleAttention
+
+_PRESETS: dict[str, tuple[Any, Config]] = {
+    "iterative": (Iterative, IterativeConfig(hidden_size=50)),
+    "single-attention": (SingleAttention, Config(hidden_size=50)),
+    "iterative-plus": (
+        Iterative,
+        IterativeConfig(
+            hidden_size=64,
+            dropout=0.2,
+            dropout_per_text=True,
+            match_features=True,
+            shared_encoders=True,
+            pointer=True,
+        ),
+    ),
+    "baseline": (Baseline, Config(hidden_size=120, dropout=0.15)),
+    "match-lstm": (MatchLSTMReader, Config(hidden_size=120, dropout=0.15)),
+    "bidaf": (BiDAF, Config(hidden_size=120, dropout=0.15)),
+}
+NAMES = tuple(_PRESETS)
+
+__all__ = ["NAMES", "build"]
+
+
+def build(name: str, word_vectors: Tensor, **options: Any) -> Reader:
+    """A new model over frozen word vectors [V, E]. Options replace values of its preset."""
+    if name not in _PRESETS:
+        raise ValueError(f"the model must be one of {', '.join(NAMES)}; got {name!r}")
+    kind, preset = _PRESETS[name]
+    known = [field.name for field in dataclasses.fields(preset)]
+    for option in options:
+        if option not in known:
+            raise ValueError(f"{name} has no option {option!r}; it has {', '.join(known)}")
+    model: Reader = kind(word_vectors, dataclasses.replace(preset, **options))
+    return model

@@ -1,0 +1,7 @@
+"""Layers on the fused kernels. Masks are True, or non-zero, where a token is real."""
+
+from .attention import BiDAFAttention, CoAttention
+from .bilstm import BiLSTM
+from .match_lstm import MatchLSTM
+
+__all__ = ["BiDAFAttention", "BiLSTM", "CoAttention", "MatchLSTM"]
