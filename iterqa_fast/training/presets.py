@@ -1,0 +1,63 @@
+"""How each model is trained unless a flag or a config file says otherwise.
+
+Sizes and dropout are the models' own defaults; a preset's `options` override them.
+"""
+
+from iterqa_fast.errors import InputError
+from iterqa_fast.training.settings import Settings
+
+DEFAULT_MODEL = "iterative"
+
+# Henighan gives the batch size and the clipping. The rate and its decay are ours.
+_ITERATIVE = Settings(
+    model="iterative",
+    epochs=5,
+    batch_size=32,
+    learning_rate=0.003,
+    schedule="linear",
+    flat_share=0.2,
+    clip_norm=1.0,
+)
+
+# Hong and Wan's values.
+_BIDAF = Settings(
+    model="bidaf",
+    epochs=10,
+    batch_size=20,
+    learning_rate=0.001,
+    schedule="stepwise",
+    decay_rate=0.9,
+    decay_steps=1500,
+    clip_norm=5.0,
+)
+
+PRESETS = {
+    settings.model: settings
+    for settings in (
+        _ITERATIVE,
+        _ITERATIVE.changed({"model": "single-attention"}),
+        _ITERATIVE.changed({"model": "iterative-plus", "average_decay": 0.999}),
+        _BIDAF.changed({"model": "baseline"}),
+        _BIDAF.changed(
+            {"model": "match-lstm", "decay_rate": 0.95, "decay_steps": 2500, "clip_norm": 10.0}
+        ),
+        _BIDAF,
+    )
+}
+
+# The demo task needs a few hundred steps, too few for the presets' slow decays.
+_DEMO_CHANGES = {
+    "epochs": 3,
+    "batch_size": 32,
+    "learning_rate": 0.005,
+    "schedule": "linear",
+    "flat_share": 0.5,
+    "holdout": 0.05,
+}
+
+
+def preset(model: str, *, demo: bool = False) -> Settings:
+    """The default settings of `model`, on real data or on the demo task."""
+    if not isinstance(model, str) or model not in PRESETS:
+        raise InputError(f"model must be one of {', '.join(PRESETS)}, got {model!r}.")
+    return PRESETS[model].changed(_DEMO_CHANGES if demo else {})

@@ -1,0 +1,129 @@
+"""Every value that decides what a run learns, and the learning-rate schedules."""
+
+import dataclasses
+import math
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from iterqa_fast.errors import InputError
+
+SCHEDULES = ("constant", "stepwise", "linear")
+PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
+
+# Model options that have a flag, and so may stand beside the settings in a config file.
+_COMMON_OPTIONS = ("hidden_size", "dropout", "rounds")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A run's hyperparameters; docs/training.md explains each. `options` go to `models.build`."""
+
+    model: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    epochs: int = 10
+    batch_size: int = 32
+    learning_rate: float = 0.001
+    schedule: str = "constant"
+    decay_rate: float = 1.0
+    decay_steps: int = 1000
+    flat_share: float = 0.0
+    warmup_steps: int = 0
+    clip_norm: float = 1.0
+    weight_decay: float = 0.0
+    average_decay: float = 0.0
+    max_passage_tokens: int = 300
+    max_question_tokens: int = 30
+    holdout: float = 0.0
+    seed: int = 0
+    precision: str = "float32"
+
+    def __post_init__(self) -> None:
+        for spec in dataclasses.fields(self):
+            kind = type(getattr(self, spec.name))
+            if spec.type is int:
+                self._require(spec.name, kind is int, "a whole number")
+            elif spec.type is float:
+                self._require(spec.name, kind in (int, float), "a number")
+        positive = ("epochs", "batch_size", "decay_steps", "learning_rate")
+        for name in (*positive, "max_passage_tokens", "max_question_tokens"):
+            self._require(name, 0 < getattr(self, name) < math.inf, "above 0")
+        for name in ("warmup_steps", "clip_norm", "weight_decay"):
+            self._require(name, 0 <= getattr(self, name) < math.inf, "0 or more")
+        for name in ("flat_share", "average_decay", "holdout"):
+            self._require(name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")
+        self._require("decay_rate", 0 < self.decay_rate <= 1, "above 0 and at most 1")
+        self._require("seed", 0 <= self.seed < 2**63, "at least 0 and below 2**63")
+        self._require("schedule", self.schedule in SCHEDULES, f"one of {', '.join(SCHEDULES)}")
+        self._require("precision", self.precision in PRECISIONS, f"one of {', '.join(PRECISIONS)}")
+
+    def _require(self, name: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise InputError(f"{name} must be {expected}, got {getattr(self, name)!r}.")
+
+    def changed(self, changes: Mapping[str, Any]) -> "Settings":
+        """A copy with `changes` applied; their `options` are merged into the present ones."""
+        options = {**self.options, **changes.get("options", {})}
+        return dataclasses.replace(self, **{**changes, "options": options})
+
+    def rate_at(self, step: int, total_steps: int) -> float:
+        """The learning rate of update `step`, counted from 0, in a run of `total_steps`."""
+        rate = self.learning_rate
+        if self.schedule == "stepwise":
+            rate *= self.decay_rate ** (step // self.decay_steps)
+        elif self.schedule == "linear":
+            rate *= min(1.0, (1 - step / total_steps) / (1 - self.flat_share))
+        if step < self.warmup_steps:
+            rate *= (step + 1) / self.warmup_steps
+        return rate
+
+
+# What a flag or a line of a config file can set.
+NAMES = (*(spec.name for spec in dataclasses.fields(Settings)), *_COMMON_OPTIONS)
+
+
+def merge_changes(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Joins layers of changes into one for `Settings.changed`. Later ones win; None is "unset"."""
+    changes: dict[str, Any] = {"options": {}}
+    for layer in layers:
+        for spelling, value in layer.items():
+            name = spelling.replace("-", "_")
+            if value is None:
+                continue
+            if name == "options":
+                if not isinstance(value, Mapping):
+                    raise InputError(f"options must be a table of model options, got {value!r}.")
+                changes["options"] |= {key.replace("-", "_"): item for key, item in value.items()}
+            elif name in _COMMON_OPTIONS:
+                changes["options"][name] = value
+            elif name in NAMES:
+                changes[name] = value
+            else:
+                known = ", ".join(NAMES)
+                raise InputError(f"There is no setting {spelling!r}. The settings are: {known}.")
+    return changes
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The changes that a TOML file asks for."""
+    try:
+        return merge_changes(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not a TOML file in UTF-8: {error}.") from error
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def parse_option(text: str) -> tuple[str, Any]:
+    """Splits `NAME=VALUE`. The value is read as TOML or, failing that, taken as a bare word."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"--option expects NAME=VALUE, as in rounds=3, got {text!r}.")
+    try:
+        return name.strip(), tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return name.strip(), value.strip()

@@ -1,0 +1,74 @@
+"""Two real gloo ranks under torchrun, on the loopback interface."""
+
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.training.helpers import (
+    assert_same_tensors,
+    iterqa,
+    metrics,
+    process,
+    read_json,
+    refusal,
+    tensors,
+    wait_for,
+)
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+
+
+def torchrun(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
+    address = ["--master-addr", "127.0.0.1", "--master-port", port, "--local-addr", "127.0.0.1"]
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    return process(*launcher, *address, "-m", "iterqa_fast", *arguments, environment=environment)
+
+
+def finish(*arguments):
+    with torchrun(*arguments) as child:
+        output = child.communicate(timeout=180)[0]
+    assert child.returncode == 0, output
+    return output
+
+
+def assert_equals_one_process(two, flags, batch_size):
+    one = two.with_name("one")
+    iterqa(*flags, "--batch-size", 2 * batch_size, "--out", one)
+    assert_same_tensors(tensors(two), tensors(one), 1e-4)
+    for kind, key in [("train", "loss"), ("epoch", "dev_f1")]:
+        logs = [[row[key] for row in metrics(run, kind)] for run in (two, one)]
+        assert logs[0] == pytest.approx(logs[1], abs=1e-4)
+
+
+def test_two_ranks_equal_one_process_with_the_doubled_batch(files, tmp_path):
+    # An epoch's last batch gives the ranks 30 and 10 questions.
+    flags = ["train", *files.flags, "--epochs", 2, "--dropout", 0, "--log-every", 1]
+    run = tmp_path / "two"
+    output = finish(*flags, "--batch-size", 30, "--out", run)
+    assert_equals_one_process(run, flags, 30)
+    assert output.count("Epoch 2/2 after") == 1
+    assert read_json(run / "summary.json")["ranks"] == 2
+    assert "2 rank(s)" in refusal("train", "--resume", "--out", run)
+
+
+def test_a_signal_to_one_rank_stops_both_and_they_resume(files, tmp_path):
+    # An epoch's last batch leaves rank 1 without a question.
+    flags = ["train", *files.flags, "--batch-size", 8, "--epochs", 10_000, "--log-every", 1]
+    flags += ["--dropout", 0, "--learning-rate", 0.001]
+    run = tmp_path / "two"
+    with torchrun(*flags, "--out", run) as child:
+        wait_for((run / "latest.safetensors").exists, child)
+        workers = Path(f"/proc/{child.pid}/task/{child.pid}/children").read_text().split()
+        os.kill(int(workers[-1]), signal.SIGTERM)
+        child.communicate(timeout=60)
+    stopped = metrics(run, "train")[-1]["step"]
+    flags += ["--max-steps", stopped + 3]
+    assert f"Resuming after step {stopped}." in finish(*flags, "--out", run, "--resume")
+    assert_equals_one_process(run, flags, 8)

@@ -1,0 +1,182 @@
+"""The optimiser against torch's own, and the three kinds of step against one another."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from iterqa_fast import models
+from iterqa_fast.data import Corpus
+from iterqa_fast.data.demo import demo_task
+from iterqa_fast.training.optimizer import Optimizer
+from iterqa_fast.training.ranks import Ranks, pick_device
+from iterqa_fast.training.settings import Settings
+from iterqa_fast.training.steps import GraphedStep, PlainStep, StaticStep
+from tests.training.helpers import assert_same_tensors
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def make_step(kind, name="iterative", *, device="cpu", dropout=0.0, size=42, **values):
+    task = demo_task(size, 0)
+    corpus = Corpus.encode(task.train, task.vectors).for_training()
+    torch.manual_seed(0)
+    ranks = Ranks(pick_device(device))
+    model = models.build(name, task.vectors.matrix, hidden_size=8, dropout=dropout)
+    settings = Settings(name, **{"batch_size": 16, "schedule": "linear", **values})
+    return kind(model.to(ranks.device), corpus, settings, ranks)
+
+
+def history(take_step, steps=6):
+    """The loss and the gradient norm of each step, `[steps, 2]`."""
+    rows = []
+    for step in range(steps):
+        take_step(step)
+        rows.append(take_step.totals.cpu().clone())
+        take_step.totals.zero_()
+    return torch.stack(rows)
+
+
+@pytest.mark.parametrize("clip_norm", [0.0, 0.1, 100.0])
+def test_optimizer_equals_clipped_adamw_and_a_moving_average(clip_norm):
+    torch.manual_seed(0)
+    ours = torch.nn.Linear(5, 3)
+    stock = copy.deepcopy(ours)
+    settings = Settings("", clip_norm=clip_norm, weight_decay=0.1, average_decay=0.3)
+    optimizer = Optimizer(ours, settings)
+    adam = torch.optim.AdamW(stock.parameters(), weight_decay=0.1)
+    average = stock.weight.detach().clone()
+    for step, x in enumerate(torch.randn(6, 4, 5)):
+        rate = 0.1 / (step + 1)
+        optimizer.rate.fill_(rate)
+        norm = optimizer.minimize(ours(x).square().sum())
+        optimizer.average(step)
+
+        adam.param_groups[0]["lr"] = rate
+        adam.zero_grad()
+        stock(x).square().sum().backward()
+        expected = torch.nn.utils.clip_grad_norm_(stock.parameters(), clip_norm or float("inf"))
+        adam.step()
+        decay = min(0.3, (1 + step) / (10 + step))
+        average = decay * average + (1 - decay) * stock.weight.detach()
+        torch.testing.assert_close(norm, expected)
+    with optimizer.averaged():
+        torch.testing.assert_close(ours.weight.detach(), average)
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+
+
+def test_float16_skips_an_overflow_and_gives_up_on_endless_ones():
+    model = torch.nn.Linear(2, 1)
+    optimizer = Optimizer(model, Settings("", precision="float16"))
+    optimizer.rate.fill_(0.1)
+    before = copy.deepcopy(model.state_dict())
+    scale = float(optimizer.loss_scale)
+    assert optimizer.minimize(model(torch.full((2,), torch.inf)).sum()) == 0
+    assert optimizer.loss_scale == scale / 2
+    assert_same_tensors(model.state_dict(), before)
+    assert optimizer.minimize(model(torch.ones(2)).sum()) == pytest.approx(3**0.5)
+    assert not model.weight.equal(before["weight"])
+    norms = [optimizer.minimize(model(torch.full((2,), torch.inf)).sum()) for _ in range(20)]
+    assert not norms[-1].isfinite()
+
+
+@pytest.mark.parametrize("name", models.NAMES)
+def test_static_shapes_give_the_plain_losses(name):
+    plain, static = (history(make_step(kind, name)) for kind in (PlainStep, StaticStep))
+    assert_same_tensors(static, plain, 1e-4)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_16_bit_steps_stay_near_float32(precision):
+    exact = history(make_step(StaticStep), 3)[:, 0]
+    rounded = history(make_step(StaticStep, precision=precision), 3)[:, 0]
+    assert not rounded.equal(exact)
+    assert_same_tensors(rounded, exact, 0.05)
+
+
+def test_capacities_are_few_and_hold_their_batches():
+    take_step = make_step(StaticStep, size=3000)
+    take_step(0)
+    assert len(set(take_step.capacities)) <= 6
+    for indices, (passages, questions) in zip(take_step._batches, take_step.capacities):
+        batch = take_step.corpus.batch(indices.clip(min=0))
+        assert batch.passage_lengths.sum() <= passages
+        assert batch.question_lengths.sum() <= questions
+
+
+def test_an_epoch_takes_every_question_once_in_a_new_order():
+    take_step = make_step(PlainStep)
+    orders = []
+    for step in (0, take_step.steps_per_epoch):
+        take_step(step)
+        orders.append([index for index in take_step._batches.flatten().tolist() if index >= 0])
+    assert sorted(orders[0]) == sorted(orders[1]) == list(range(42))
+    assert orders[0] != orders[1]
+
+
+class Tape(TorchDispatchMode):
+    """Notes what a CUDA graph would freeze: each operator, its shapes and its host values."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+        def frozen(value):
+            return (value.shape, value.dtype) if isinstance(value, torch.Tensor) else value
+
+        self.calls.append((operator, repr(tree_map(frozen, (args, kwargs)))))
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("name", models.NAMES)
+def test_batches_of_one_capacity_run_the_same_operators(name):
+    take_step = make_step(StaticStep, name, dropout=0.1)
+    take_step(0)
+    capacity = tuple(map(max, zip(*take_step.capacities)))
+    tapes = []
+    for position in (1, 2):  # a full batch and the short last one
+        take_step._prepare(position)
+        take_step.optimizer.rate.fill_(0.001 * position)
+        with Tape() as tape:
+            take_step._learn_static(capacity)
+        tapes.append(tape.calls)
+    assert tapes[0] == tapes[1]
+
+
+def test_warming_up_for_a_capture_leaves_the_training_as_it_was():
+    class Rehearsing(StaticStep):
+        def _prepare(self, position):
+            super()._prepare(position)
+            GraphedStep._warm_up(self, self.capacities[position])
+
+    options = {"dropout": 0.2, "average_decay": 0.9}
+    static, rehearsing = make_step(StaticStep, **options), make_step(Rehearsing, **options)
+    assert_same_tensors(history(rehearsing, 4), history(static, 4))
+    assert_same_tensors(rehearsing.optimizer.state(), static.optimizer.state())
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("name", models.NAMES)
+def test_graph_replay_gives_the_eager_losses(name, precision):
+    options = {"device": "cuda", "dropout": 0.1, "precision": precision}
+    eager, graphed = (history(make_step(k, name, **options)) for k in (StaticStep, GraphedStep))
+    assert_same_tensors(graphed, eager, 1e-4)
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("kind", [StaticStep, GraphedStep])
+def test_a_gpu_step_never_waits_for_the_device(kind):
+    take_step = make_step(kind, device="cuda")
+    history(take_step, take_step.steps_per_epoch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        take_step(1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert take_step.totals[0] > 0
