@@ -4,6 +4,7 @@ import io
 import json
 import shlex
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -208,11 +209,17 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="iterqa")
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(prog_name="iterqa")
     except InputError as error:
         _fail(str(error))
     except torch.OutOfMemoryError:
         _fail("The GPU is out of memory. Use a smaller --batch-size or model, or --device cpu.")
+
+
+def _show_warning(message: Warning | str, *_place: object, **_stream: object) -> None:
+    Report(stderr=True).say(f"Warning: {message}")
 
 
 def _fail(message: str) -> None:

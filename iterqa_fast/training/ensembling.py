@@ -69,7 +69,8 @@ def build_ensemble(
             "scores": scores,
             "processes": [describe_process(command, ranks)],
         }
-        folder.clear()
+        if overwrite:
+            folder.clear()
         folder.write_vectors(vectors)
         folder.write_config({"model": ENSEMBLE, "members": [m.config for m in members]})
         folder.write_tensors(BEST, model.state_dict(), record)

@@ -8,13 +8,13 @@ from iterqa_fast.errors import InputError
 from iterqa_fast.training.folder import METRICS, TENSORBOARD, RunFolder
 
 
-def read_metrics(folder: RunFolder) -> list[dict[str, Any]]:
-    """The log's complete lines, oldest first. A kill may have cut the last one short."""
+def read_metrics(folder: RunFolder, limit: int | None = None) -> list[dict[str, Any]]:
+    """The log's first `limit` complete lines. A kill may have cut the last one short."""
     if not folder.has(METRICS):
         return []
     with folder.reading(METRICS) as path:
         *lines, _unfinished = path.read_bytes().split(b"\n")
-        return [json.loads(line) for line in lines if line.strip()]
+        return [json.loads(line) for line in lines[:limit] if line.strip()]
 
 
 class MetricsLog:
@@ -22,7 +22,7 @@ class MetricsLog:
 
     def __init__(self, folder: RunFolder, kept_lines: int, *, tensorboard: bool) -> None:
         self.folder = folder
-        kept = read_metrics(folder)[:kept_lines]
+        kept = read_metrics(folder, kept_lines)
         folder.write(METRICS, "".join(json.dumps(row) + "\n" for row in kept).encode())
         self.lines = len(kept)
         self.board = None

@@ -92,9 +92,9 @@ def refusal(*arguments):
     """Runs a command that must fail with one message, and returns the message."""
     result = attempt(*arguments)
     assert result.status == 1
-    assert result.err.startswith("Error: ")
-    assert result.err.count("\n") == 1
-    return result.err
+    [message] = [line for line in result.err.splitlines() if not line.startswith("Warning: ")]
+    assert message.startswith("Error: ")
+    return message
 
 
 @contextmanager

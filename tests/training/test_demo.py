@@ -19,8 +19,7 @@ def test_the_demo_needs_no_flags_and_shows_right_answers(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", [name for name in models.NAMES if name != "iterative"])
 def test_the_other_models_learn_it_too(name, tmp_path):
-    iterqa(
-        "train", "--demo", "--model", name, "--hidden-size", 32, "--epochs", 1, "--out", tmp_path
-    )
+    flags = ["--model", name, "--hidden-size", 32, "--max-steps", 120]
+    iterqa("train", "--demo", *flags, "--out", tmp_path)
     # A passage has six facts, so a model that ignores the question gets about 17.
     assert read_json(tmp_path / "summary.json")["f1"] > 90
