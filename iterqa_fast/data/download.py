@@ -4,6 +4,9 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress
+
 from iterqa_fast.data.cache import cache_folder
 from iterqa_fast.errors import InputError
 
@@ -41,6 +44,24 @@ SOURCES = {
 _REMEDY = "Pass your own files with --train, --dev and --vectors, or try --demo, which needs none."
 
 
+class _Meter:
+    """A rich progress bar, behind the part of tqdm's interface that pooch calls."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.total = 0
+        self._progress = progress
+        self._task = progress.add_task("")
+
+    def update(self, size: int) -> None:
+        self._progress.update(self._task, advance=size, total=self.total or None)
+
+    def reset(self) -> None:
+        self._progress.reset(self._task)
+
+    def close(self) -> None:
+        self._progress.stop()
+
+
 def fetch(name: str) -> Path:
     """The path to read "train", "dev" or "vectors" from, downloading it if it is not there yet.
 
@@ -60,14 +81,18 @@ def _download(source: Source, file: Path) -> None:
         raise InputError(f"Downloading needs pooch (pip install pooch). {_REMEDY}") from error
     print(f"Downloading {source.url} ({source.megabytes} MB) to {file.parent}", file=sys.stderr)
     pooch.get_logger().setLevel("WARNING")
+    columns = (*Progress.get_default_columns(), DownloadColumn())
     try:
-        pooch.retrieve(
-            source.url,
-            known_hash=f"sha256:{source.sha256}",
-            fname=file.name,
-            path=file.parent,
-            downloader=pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS),
-        )
+        with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+            pooch.retrieve(
+                source.url,
+                known_hash=f"sha256:{source.sha256}",
+                fname=file.name,
+                path=file.parent,
+                downloader=pooch.HTTPDownloader(
+                    progressbar=_Meter(progress), timeout=_TIMEOUT_SECONDS
+                ),
+            )
     except OSError as error:
         cause = error.strerror or type(error).__name__
         if (response := getattr(error, "response", None)) is not None:

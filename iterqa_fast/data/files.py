@@ -36,7 +36,7 @@ def open_binary(path: FilePath) -> Iterator[IO[bytes]]:
         with open(file, "rb") as raw:
             if file.suffix.lower() == ".zip":
                 with zipfile.ZipFile(raw) as archive:
-                    yield archive.open(_choose_member(archive, member, file))
+                    yield _open_member(archive, member, file)
             else:
                 compression = fsspec.utils.infer_compression(file.name)
                 yield fsspec.compression.compr[compression](raw, mode="rb")
@@ -93,7 +93,7 @@ def _after(error: UnicodeDecodeError) -> str:
     return f" after {before!r}" if before else ""
 
 
-def _choose_member(archive: zipfile.ZipFile, member: str, file: Path) -> str:
+def _open_member(archive: zipfile.ZipFile, member: str, file: Path) -> IO[bytes]:
     """The member that the user named, or the only one that is not a system's hidden file."""
     names = [
         entry.filename
@@ -109,6 +109,10 @@ def _choose_member(archive: zipfile.ZipFile, member: str, file: Path) -> str:
         raise InputError(
             f"{file} {problem}. Name one of {names[:10]}, as in {str(file / names[0])!r}."
         )
-    if archive.getinfo(member).flag_bits & 1:
-        raise InputError(f"{file}: the archive is encrypted. Unpack it and pass the file inside.")
-    return member
+    try:
+        return archive.open(member)
+    except RuntimeError as error:
+        raise InputError(
+            f"{file}: the archive is encrypted, or packed by a method that Python lacks. "
+            "Unpack it and pass the file inside."
+        ) from error

@@ -156,6 +156,13 @@ def test_cut_off_and_misnamed_archives(tmp_path, suffix):
     assert "suffix" in message_for(path)
 
 
+def test_a_zip_method_that_python_lacks(tmp_path):
+    path = save(tmp_path, nested(EXAMPLES), ".zip")
+    deflate, deflate64 = b"\x14\x00\x00\x00\x08\x00", b"\x14\x00\x00\x00\x09\x00"
+    path.write_bytes(path.read_bytes().replace(deflate, deflate64))
+    assert "Unpack it" in message_for(path)
+
+
 def test_paths_that_are_no_file(tmp_path):
     assert "No such file" in message_for(tmp_path / "absent.json")
     assert "directory" in message_for(tmp_path)

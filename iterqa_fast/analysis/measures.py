@@ -1,0 +1,133 @@
+"""The numbers behind the pictures."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from iterqa_fast import models, ops
+from iterqa_fast.data import Batch, Corpus, Example, Tokens, tokenize
+from iterqa_fast.training import Reader
+from iterqa_fast.training.decoding import NO_ANSWER, Answer, find_answers, sorted_batches
+
+MIN_QUESTIONS = 5
+_MOST_GRADIENT_BATCHES = 64
+_FEWEST_GRADIENT_BATCHES = 8
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a model read one example of M passage and N question tokens. Spans include their end."""
+
+    example: Example
+    passage: list[str]
+    question: list[str]
+    attention: dict[str, np.ndarray]  # each [M,N]
+    probabilities: np.ndarray  # [2,M]: start, end
+    answer: Answer
+    predicted: Span | None
+    gold: Span | None
+
+
+class Shift(NamedTuple):
+    """The attention that a question word gains, on average, from one round to the next."""
+
+    word: str
+    shift: float
+    questions: int
+
+
+@torch.inference_mode()
+def read_example(model: Any, corpus: Corpus, index: int) -> Reading:
+    """Run `model` on one example of `corpus`."""
+    example = corpus.examples[index]
+    passage, question = tokenize(example.context), tokenize(example.question)
+    batch = corpus.batch([index])
+    answer = next(iter(find_answers(model, corpus.select([index]))[0]), NO_ANSWER)
+    predicted = None
+    if answer.text:
+        predicted = (passage.starts.index(answer.start), passage.ends.index(answer.end))
+    maps = model.attention_maps(*batch[:4])
+    return Reading(
+        example=example,
+        passage=_as_written(example.context, passage),
+        question=_as_written(example.question, question),
+        attention={name: weights[0].float().cpu().numpy() for name, weights in maps.items()},
+        probabilities=torch.cat(model(*batch[:4])).float().softmax(-1).cpu().numpy(),
+        answer=answer,
+        predicted=predicted,
+        gold=(int(batch.starts), int(batch.ends)) if batch.starts >= 0 else None,
+    )
+
+
+def _as_written(text: str, tokens: Tokens) -> list[str]:
+    return [text[start:end] for start, end in zip(tokens.starts, tokens.ends)]
+
+
+@torch.inference_mode()
+def attention_shifts(model: Any, corpus: Corpus) -> dict[str, list[Shift]]:
+    """For each pair of consecutive rounds, the question words from greatest gain to greatest loss.
+
+    A word's attention is its weight summed over the passage. The shift is averaged over the word's
+    occurrences, and words in fewer than `MIN_QUESTIONS` questions are left out.
+    """
+    totals: dict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+    occurrences: Counter[str] = Counter()
+    questions: Counter[str] = Counter()
+    for indices in sorted_batches(corpus):
+        batch = corpus.batch(indices)
+        texts = [tokenize(corpus.examples[index].question).words for index in indices]
+        for words in texts:
+            occurrences.update(words)
+            questions.update(set(words))
+        real = _passage_mask(batch)[:, :, None]
+        maps = model.attention_maps(*batch[:4])
+        received = {name: weights.where(real, 0).float().sum(1) for name, weights in maps.items()}
+        for before, after in pairwise(received):
+            total = totals[f"{before} to {after}"]
+            for words, gains in zip(texts, (received[after] - received[before]).tolist()):
+                for word, gain in zip(words, gains):
+                    total[word] += gain
+    frequent = [word for word in occurrences if questions[word] >= MIN_QUESTIONS]
+    return {
+        name: sorted(
+            (Shift(word, total[word] / occurrences[word], questions[word]) for word in frequent),
+            key=lambda row: -row.shift,
+        )
+        for name, total in totals.items()
+    }
+
+
+def initial_gradient_norms(reader: Reader, corpus: Corpus) -> list[float]:
+    """The gradient's norm on random batches, at the weights with which the run began."""
+    config = reader.config
+    settings = config["settings"]
+    corpus = corpus.for_training(settings["max_passage_tokens"], settings["max_question_tokens"])
+    if not len(corpus):
+        return []
+    size = min(settings["batch_size"], len(corpus))
+    count = np.clip(len(corpus) // size, _FEWEST_GRADIENT_BATCHES, _MOST_GRADIENT_BATCHES)
+    norms = []
+    with torch.random.fork_rng(range(torch.cuda.device_count())), torch.enable_grad():
+        torch.manual_seed(settings["seed"])
+        model = models.build(config["model"], reader.vectors.matrix, **config["options"])
+        model.to(reader.device).train()
+        for indices in torch.randint(len(corpus), (int(count), size)):
+            batch = corpus.batch(indices)
+            model.zero_grad()
+            start_logits, end_logits = model(*batch[:4])
+            mask = _passage_mask(batch)
+            ops.span_loss(start_logits, end_logits, batch.starts, batch.ends, mask).backward()
+            gradients = [p.grad for p in model.parameters() if p.grad is not None]
+            norms.append(float(torch.nn.utils.get_total_norm(gradients)))
+    return norms
+
+
+def _passage_mask(batch: Batch) -> torch.Tensor:
+    positions = torch.arange(batch.passage_ids.shape[1], device=batch.passage_ids.device)
+    return positions < batch.passage_lengths[:, None]

@@ -1,0 +1,88 @@
+"""One HTML page and its pictures. Every text is escaped on its way in."""
+
+import html
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from iterqa_fast.analysis.style import png
+from iterqa_fast.errors import InputError
+from iterqa_fast.training.folder import replace_file
+from iterqa_fast.training.report import printable
+
+_PAGE = "index.html"
+_NUMBERS = "analysis.json"
+_SIGNATURE = '<!doctype html>\n<meta name="generator" content="iterqa analyze">\n'
+_HEAD = """<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>iterqa analysis</title>
+<style>
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 82rem; margin: 2rem auto; padding: 0 1rem }
+h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc }
+p, blockquote { max-width: 60rem; overflow-wrap: anywhere }
+blockquote { margin-left: 0; padding-left: 1rem; border-left: 3px solid #ccc }
+img { max-width: 100%; vertical-align: top; margin: 0.5rem 0 }
+table { display: inline-table; vertical-align: top; border-spacing: 0; margin: 0 3rem 1rem 0 }
+th, td { padding: 0.15rem 0.8rem; border-bottom: 1px solid #ddd; text-align: right }
+th:first-child, td:first-child { text-align: left }
+</style>
+"""
+
+
+class Page:
+    """Collects the page and its pictures in memory, so that a failure changes no file."""
+
+    def __init__(self, folder: Path) -> None:
+        """Refuses at once a folder that cannot be made, or that holds someone else's page."""
+        self.folder = folder
+        self._parts: list[str] = []
+        self._pictures: dict[str, bytes] = {}
+        with self._writing():
+            folder.mkdir(parents=True, exist_ok=True)
+            page = folder / _PAGE
+            if os.path.exists(page) and not page.read_bytes().startswith(_SIGNATURE.encode()):
+                raise InputError(f"{page} is not an earlier analysis. Choose another --out.")
+
+    def add(self, tag: str, text: str) -> None:
+        """Append an element, such as a heading or a paragraph, that holds `text`."""
+        self._parts.append(_element(tag, text))
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        lines = ["".join(_element("th", cell) for cell in header)]
+        lines += ["".join(_element("td", cell) for cell in row) for row in rows]
+        self._parts += ["<table>", *(f"<tr>{line}</tr>" for line in lines), "</table>"]
+
+    def picture(self, stem: str, figure: Figure, description: str) -> None:
+        """Show `figure` from the file `stem`.png. `stem` never comes from a user's text."""
+        self._pictures[f"{stem}.png"] = png(figure)
+        self._parts.append(f'<img src="{stem}.png" alt="{html.escape(printable(description))}">')
+
+    def save(self, numbers: dict[str, Any]) -> Path:
+        """Write the pictures, `numbers` and the page, and return the page's path."""
+        files = {
+            **self._pictures,
+            _NUMBERS: (json.dumps(numbers, indent=1) + "\n").encode(),
+            _PAGE: (_SIGNATURE + _HEAD + "\n".join(self._parts) + "\n").encode(),
+        }
+        with self._writing():
+            for name, content in files.items():
+                replace_file(self.folder / name, content)
+        return self.folder / _PAGE
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to the folder {self.folder}: {error.strerror}. Choose another --out."
+            ) from error
+
+
+def _element(tag: str, text: str) -> str:
+    return f"<{tag}>{html.escape(printable(text))}</{tag}>"
