@@ -1,0 +1,19 @@
+// The LSTM is the shared time loop with nothing added to its step.
+
+#include "recurrence.h"
+
+namespace iq::IQ_ISA {
+
+void lstm_forward(const IqLstm& call) {
+  const Tokens tokens(call.spec.layout);
+  StepHook nothing;
+  recurrence_forward(call, tokens, Schedule(call, tokens), nothing);
+}
+
+void lstm_backward(const IqLstm& call) {
+  const Tokens tokens(call.spec.layout);
+  StepHook nothing;
+  recurrence_backward(call, tokens, Schedule(call, tokens), nothing);
+}
+
+}  // namespace iq::IQ_ISA

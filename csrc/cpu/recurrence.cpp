@@ -1,0 +1,191 @@
+// For each token:  z = w_ih x + w_hh h + b,  then the cell.
+//
+// A task owns one direction of a group of sequences of similar length. They are the rows of each
+// step's product with w_hh, so the weights are read once for all of them, and finished sequences
+// drop off the end. Forward projects x a block of steps at a time, into scratch that stays in the
+// cache, so inference never stores the gates. Backward leaves dz in memory for the two large
+// products that follow its loop.
+//
+// Any hidden size works; the speed is best while w_ih and w_hh fit in a core's L2.
+
+#include "recurrence.h"
+
+#include "lstm_cell.h"
+#include "projection.h"
+#include "threads.h"
+
+namespace iq::IQ_ISA {
+namespace {
+
+// Past this many recurrent weights, a step reads them from beyond L2 and wants more rows.
+constexpr int64_t kCachedWeights = 160 * 1024;
+
+// A group's place in the batch, step by step.
+struct Walk {
+  const Tokens& tokens;
+  const Group& group;
+
+  int64_t length(int member) const { return tokens.length(group.sequences[member]); }
+  int64_t steps() const { return length(0); }
+
+  // How many members have a token at this step.
+  int active(int64_t step) const {
+    int count = group.size;
+    while (count && length(count - 1) <= step) --count;
+    return count;
+  }
+
+  int64_t token(int member, int64_t step) const {
+    const int64_t t = group.direction ? length(member) - 1 - step : step;
+    return tokens.first(group.sequences[member]) + t;
+  }
+
+  int64_t row(int member, int64_t step) const { return tokens.rows()[token(member, step)]; }
+
+  // The members' rows of a state [K * B, H].
+  Rows states(const IqTensor& state) const {
+    return Rows(state).from_row(group.direction * tokens.batch()).picked(group.sequences);
+  }
+};
+
+void load_states(const Rows& to, const Rows& from, int count, int64_t hidden) {
+  for (int m = 0; m < count; ++m) {
+    const float* source = from[m];
+    for_vectors(
+        hidden, IQ_VECTOR_BODY(j, n) { store(to[m] + j, source ? load(source + j, n) : Vec{}); });
+  }
+}
+
+void store_states(const Rows& to, const Rows& from, int count, int64_t hidden) {
+  for (int m = 0; to && m < count; ++m) copy(to[m], from[m], hidden);
+}
+
+void forward_group(const IqLstm& call, const Walk& walk, const ForwardWeights& weights,
+                   const Rows& z, const Rows& h, const Rows& c, StepHook& hook) {
+  const Group& group = walk.group;
+  const int64_t gates = call.inputs.weights[0].w_hh.rows, hidden = call.inputs.weights[0].w_hh.cols;
+  const Rows y = Rows(call.outputs.y).from_column(group.direction * hidden);
+  const Rows saved_gates = Rows(call.saved.gates).from_column(group.direction * gates);
+  const Rows saved_cells = Rows(call.saved.cells).from_column(group.direction * hidden);
+  load_states(h, walk.states(call.inputs.h0), group.size, hidden);
+  load_states(c, walk.states(call.inputs.c0), group.size, hidden);
+
+  for (int64_t step = 0; step < walk.steps();) {
+    int64_t rows[kBlockRows];
+    int count = 0;
+    for (int64_t s = step; s < walk.steps() && count + walk.active(s) <= kBlockRows; ++s) {
+      for (int m = 0, active = walk.active(s); m < active; ++m) rows[count++] = walk.row(m, s);
+    }
+    const Rows x(call.inputs.x, rows);
+    gemm(count, gates, call.inputs.x.cols, x, weights.from_x, z, weights.biases());
+
+    for (int done = 0; done < count; ++step) {
+      const int active = walk.active(step);
+      gemm(active, gates, hidden, h, weights.from_h, z.from_row(done), z.from_row(done));
+      for (int m = 0; m < active; ++m, ++done) {
+        const int64_t row = rows[done];
+        hook.step(group, m, row, z[done]);
+        cell_forward(hidden, z[done], h[m], c[m], y[row], saved_gates[row], saved_cells[row]);
+      }
+    }
+  }
+  store_states(walk.states(call.outputs.hn), h, group.size, hidden);
+  store_states(walk.states(call.outputs.cn), c, group.size, hidden);
+}
+
+void backward_group(const IqLstm& call, const Walk& walk, const Rows& w_hh, const Rows& dh,
+                    const Rows& dc, StepHook& hook) {
+  const Group& group = walk.group;
+  const int64_t gates = call.inputs.weights[0].w_hh.rows, hidden = call.inputs.weights[0].w_hh.cols;
+  const Rows dy = Rows(call.d_outputs.y).from_column(group.direction * hidden);
+  const Rows saved_gates = Rows(call.saved.gates).from_column(group.direction * gates);
+  const Rows saved_cells = Rows(call.saved.cells).from_column(group.direction * hidden);
+  const Rows dz = Rows(call.context.scratch[0]).from_column(group.direction * gates);
+  const Rows previous_h = Rows(call.context.scratch[1]).from_column(group.direction * hidden);
+  const Rows h0 = walk.states(call.inputs.h0), c0 = walk.states(call.inputs.c0);
+  load_states(dh, walk.states(call.d_outputs.hn), group.size, hidden);
+  load_states(dc, walk.states(call.d_outputs.cn), group.size, hidden);
+
+  for (int64_t step = walk.steps() - 1; step >= 0; --step) {
+    const int active = walk.active(step);
+    int64_t tokens[kBlockRows];
+    for (int m = 0; m < active; ++m) {
+      const int64_t token = tokens[m] = walk.token(m, step), row = walk.row(m, step);
+      const float* previous_cell = step ? saved_cells[walk.row(m, step - 1)] : c0[m];
+      float* h = step + 1 < walk.length(m) ? previous_h[walk.token(m, step + 1)] : nullptr;
+      cell_backward(hidden, saved_gates[row], saved_cells[row], previous_cell, dy[row], dh[m],
+                    dc[m], dz[token], h);
+      hook.step(group, m, row, dz[token]);
+      if (step == 0) copy(previous_h[token], h0[m], hidden);
+    }
+    gemm(active, hidden, gates, dz.picked(tokens), w_hh, dh);
+  }
+  store_states(walk.states(call.d_inputs.h0), dh, group.size, hidden);
+  store_states(walk.states(call.d_inputs.c0), dc, group.size, hidden);
+}
+
+}  // namespace
+
+Schedule::Schedule(const IqLstm& call, const Tokens& tokens)
+    : order_(tokens.longest_first()), directions_(direction_count(call.inputs)) {
+  const IqTensor& w_hh = call.inputs.weights[0].w_hh;
+  const int64_t most = w_hh.rows * w_hh.cols > kCachedWeights ? kBlockRows / 2 : kTileRows;
+  // No task may outlast a thread's fair share of the work, and the first is the longest.
+  const int64_t share = tokens.count() * directions_ / call.context.threads;
+  int64_t work = 0;
+  for (group_size = 0; group_size < std::min(most, tokens.batch()); ++group_size) {
+    work += tokens.length(order_[group_size]);
+    if (work > share) break;
+  }
+  group_size = std::max(group_size, 1);
+}
+
+Group Schedule::group(int64_t task, int thread) const {
+  const int64_t first = task / directions_ * group_size;
+  const int size = std::min<int64_t>(group_size, order_.size() - first);
+  return {order_.data() + first, size, static_cast<int>(task % directions_), thread};
+}
+
+void recurrence_forward(const IqLstm& call, const Tokens& tokens, const Schedule& schedule,
+                        StepHook& hook) {
+  const int threads = call.context.threads, size = schedule.group_size;
+  const IqTensor& w_hh = call.inputs.weights[0].w_hh;
+  const std::vector<ForwardWeights> weights = pack_forward(call.inputs, threads);
+  const Matrix z(threads * kBlockRows, w_hh.rows);
+  const Matrix h(threads * size, w_hh.cols), c(threads * size, w_hh.cols);
+
+  parallel_for(threads, schedule.tasks(), [&](int64_t task, int thread) {
+    const Group group = schedule.group(task, thread);
+    hook.begin(group);
+    forward_group(call, {tokens, group}, weights[group.direction], z.from_row(thread * kBlockRows),
+                  h.from_row(thread * size), c.from_row(thread * size), hook);
+    hook.end(group);
+    for (int m = group.direction; m < group.size; m += weights.size()) {
+      tokens.zero_padding(call.outputs.y, group.sequences[m]);
+    }
+  });
+}
+
+void recurrence_backward(const IqLstm& call, const Tokens& tokens, const Schedule& schedule,
+                         StepHook& hook) {
+  const int threads = call.context.threads, size = schedule.group_size;
+  const int directions = direction_count(call.inputs);
+  const int64_t gates = call.inputs.weights[0].w_hh.rows, hidden = call.inputs.weights[0].w_hh.cols;
+  const Matrix w_hh(directions * gates, hidden);
+  const Matrix dh(threads * size, hidden), dc(threads * size, hidden);
+
+  parallel_for(threads, directions, [&](int64_t k, int) {
+    pack(w_hh.from_row(k * gates), call.inputs.weights[k].w_hh, gates, hidden);
+  });
+  parallel_for(threads, schedule.tasks(), [&](int64_t task, int thread) {
+    const Group group = schedule.group(task, thread);
+    hook.begin(group);
+    backward_group(call, {tokens, group}, w_hh.from_row(group.direction * gates),
+                   dh.from_row(thread * size), dc.from_row(thread * size), hook);
+    hook.end(group);
+  });
+  projection_backward(tokens, call.inputs, call.context.scratch[0], call.context.scratch[1],
+                      call.d_inputs, threads);
+}
+
+}  // namespace iq::IQ_ISA

@@ -1,0 +1,1 @@
+"""The SIMD C++ back end. Its kernels take float32 and run their own matrix products."""

@@ -1,0 +1,14 @@
+"""Launches csrc/cpu/attention.cpp."""
+
+from ..calls import AttentionCall
+from .library import refusal, run
+
+__all__ = ["backward", "forward", "refusal"]
+
+
+def forward(call: AttentionCall) -> None:
+    run("attention_forward", call)
+
+
+def backward(call: AttentionCall) -> None:
+    run("attention_backward", call)

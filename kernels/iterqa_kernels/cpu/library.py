@@ -1,0 +1,54 @@
+"""The CPU library, and the instruction set and threads on which it runs."""
+
+import functools
+import os
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import native
+
+_BASELINE = "neon" if platform.machine() in ("aarch64", "arm64") else "baseline"
+_NAMES = (_BASELINE, "avx2", "avx512")
+
+
+def _library() -> native.Library:
+    library = native.load("cpu")
+    if isinstance(library, str):
+        raise RuntimeError(f"the CPU back end is missing: {library}")
+    return library
+
+
+@functools.cache
+def instruction_sets() -> tuple[str, ...]:
+    """Those that this processor has, the best last."""
+    return _NAMES[: _library().symbols.iq_best_isa() + 1]
+
+
+def instruction_set() -> str:
+    """The best one, unless ITERQA_CPU_ISA names another."""
+    available = instruction_sets()
+    name = os.environ.get("ITERQA_CPU_ISA") or available[-1]
+    if name not in available:
+        raise ValueError(f"ITERQA_CPU_ISA must be one of {', '.join(available)}; got {name!r}")
+    return name
+
+
+def refusal(device: torch.device, dtype: torch.dtype, *sizes: int) -> str | None:
+    if device.type != "cpu":
+        return f"it needs CPU tensors, and these are on {device}"
+    library = native.load("cpu")
+    return library if isinstance(library, str) else None
+
+
+def run(entry: str, call: tuple[Any, ...], scratch: Sequence[Tensor] = ()) -> None:
+    isa = _NAMES.index(instruction_set())
+    _library().run(entry, call, scratch, threads=torch.get_num_threads(), isa=isa)
+
+
+def scratch_rows(like: Tensor, width: int) -> Tensor:
+    """A row for each of `like`, an odd number of cache lines long and with a vector to spare."""
+    return like.new_empty(like.shape[0], ((width + 31) // 16 | 1) * 16)
