@@ -3,12 +3,13 @@
 from typing import TYPE_CHECKING, Any
 
 from . import models, nn, ops
+from .nn.swap import accelerate, restore
 from .ops.backends import use_backend
 
 if TYPE_CHECKING:
     from .training import load
 
-__all__ = ["load", "models", "nn", "ops", "use_backend"]
+__all__ = ["accelerate", "load", "models", "nn", "ops", "restore", "use_backend"]
 
 
 def __getattr__(name: str) -> Any:

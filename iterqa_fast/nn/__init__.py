@@ -2,6 +2,7 @@
 
 from .attention import BiDAFAttention, CoAttention
 from .bilstm import BiLSTM
+from .lstm import LSTM
 from .match_lstm import MatchLSTM
 
-__all__ = ["BiDAFAttention", "BiLSTM", "CoAttention", "MatchLSTM"]
+__all__ = ["LSTM", "BiDAFAttention", "BiLSTM", "CoAttention", "MatchLSTM"]

@@ -60,10 +60,10 @@ class CoAttention(nn.Module):
 class BiDAFAttention(nn.Module):
     """Bidirectional attention flow. With S_ij = weight · [p_i; q_j; p_i ∘ q_j], A = softmax_N(S) q:
 
-    | variant         | second direction                | output               |
-    |-----------------|---------------------------------|----------------------|
-    | original        | b = softmax_M(max_j S)ᵀ p       | [p; A; p ∘ A; p ∘ b] |
-    | context-product | the same                        | [p; A; p ∘ A; A ∘ b] |
+    | variant         | second direction                 | output               |
+    |-----------------|----------------------------------|----------------------|
+    | original        | b = softmax_M(max_j S)ᵀ p        | [p; A; p ∘ A; p ∘ b] |
+    | context-product | the same                         | [p; A; p ∘ A; A ∘ b] |
     | coattention     | b = softmax_N(S) softmax_M(S)ᵀ p | [p; A; p ∘ A; p ∘ b] |
 
     Args:
@@ -127,7 +127,7 @@ class BiDAFAttention(nn.Module):
             b = attention_rows(*keys, q_values=c_q, q_bias=q_bias, both=False)[0]
         else:
             a, _, best = attention_rows(*keys, q_values=q, q_bias=q_bias, both=False, row_max=True)
-            b = _pooled_everywhere(p, best, p_layout)
+            b = _pooled_everywhere(p, best, p_layout, _one_token_each(q_layout, q.device))
         g = torch.cat([p, a, p * a, (a if self.variant == "context-product" else p) * b], -1)
         return g, weights_of_rows(*keys, q_bias=q_bias)[0] if return_weights else None
 
@@ -135,11 +135,22 @@ class BiDAFAttention(nn.Module):
         return f"{self.dim}, variant={self.variant!r}, dropout={self.dropout}"
 
 
-def _pooled_everywhere(p: Tensor, scores: Tensor, layout: Layout) -> Tensor:
+def _one_token_each(questions: Layout, device: torch.device) -> Layout:
+    """One row for each example, which is real unless its question is empty."""
+    batch = questions.batch
+    if questions.mask is not None:
+        return grid(batch, 1, mask=questions.mask.view(batch, questions.steps).any(1))
+    if questions.lengths is not None:
+        return grid(batch, 1, questions.lengths.clamp(max=1))
+    empty = None if questions.steps else torch.zeros(batch, dtype=torch.int64, device=device)
+    return grid(batch, 1, empty)
+
+
+def _pooled_everywhere(p: Tensor, scores: Tensor, layout: Layout, single: Layout) -> Tensor:
     """softmax_M(scores)ᵀ p, at every real row of its example.
 
     Attending to one token for each example pools in one direction and copies in the other.
     """
-    keys = (p.new_zeros(p.shape[0], 1), p.new_zeros(layout.batch, 1), layout, grid(layout.batch, 1))
+    keys = (p.new_zeros(p.shape[0], 1), p.new_zeros(layout.batch, 1), layout, single)
     pooled = attention_rows(*keys, p_values=p, p_bias=scores)[1]
     return attention_rows(*keys, q_values=pooled, both=False)[0]

@@ -5,12 +5,14 @@ import functools
 import importlib
 import operator
 import os
+import re
 import threading
 import warnings
 from collections.abc import Iterator
 from types import ModuleType
 
 import torch
+from torch.autograd import forward_ad
 
 NAMES = ("auto", "cuda", "triton", "cpu", "reference")
 
@@ -36,7 +38,7 @@ class _State(threading.local):
 
 
 _state = _State()
-_announced: set[str] = set()
+_announced: set[tuple[str | int, ...]] = set()
 
 
 def _checked(name: str, source: str) -> str:
@@ -82,6 +84,8 @@ def refusal(
         return "it has no kernel for this op"
     if dtype not in _DTYPES:
         return f"it takes float32, bfloat16 and float16, not {dtype}"
+    if transform := _blind_transform():
+        return f"it does not run under {transform}"
     try:
         module = kernel(backend, op)
     except ImportError as error:
@@ -90,17 +94,56 @@ def refusal(
     return reason
 
 
-def announce(message: str) -> None:
-    """Warn of a fallback, once for each message."""
-    if message not in _announced:
-        _announced.add(message)
-        warnings.warn(message, FallbackWarning, stacklevel=2)
+def _blind_transform() -> str | None:
+    """The active transform, if any, that would miss a kernel and silently leave its work out."""
+    if torch._C._is_tracing():
+        return "torch.jit.trace"
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform"
+    return "forward-mode autograd" if forward_ad._current_level >= 0 else None
+
+
+def preferred(
+    op: str, device: torch.device, dtype: torch.dtype, *sizes: int
+) -> tuple[str | None, str | None]:
+    """The back end that "auto" takes and None; or None and the reason why there is none."""
+    reasons = []
+    for backend in KERNELS[op]:
+        if _DEVICE_TYPES[backend] == device.type:
+            reason = refusal(backend, op, device, dtype, *sizes)
+            if reason is None:
+                return backend, None
+            reasons.append(f"{backend} back end: {reason}")
+    return None, "; ".join(reasons) or f"there are no kernels for {device.type} tensors"
+
+
+def _announce(op: str, reason: str, device: torch.device, *sizes: int) -> None:
+    """Warn once for each cause and layer width, though a reason may name each batch's length."""
+    cause = (op, device.type, re.sub(r"\b\d+", "", reason), *sizes[:1])
+    if cause not in _announced:
+        _announced.add(cause)
+        stock = "cuDNN" if device.type == "cuda" else "torch's own LSTM"
+        plain = stock if op == "lstm" else "the plain reference"
+        warnings.warn(f"{op} falls back to {plain} ({reason})", FallbackWarning, stacklevel=2)
+
+
+def _requested(in_block: str | None) -> str:
+    return in_block or _checked(os.environ.get("ITERQA_BACKEND") or "auto", "ITERQA_BACKEND")
+
+
+def fall_back(op: str, reason: str, device: torch.device) -> None:
+    """For a call that no back end can serve: warn under "auto", and raise under a named one."""
+    requested = _requested(_state.requested)
+    if requested == "auto":
+        _announce(op, reason, device)
+    elif requested != "reference":
+        raise RuntimeError(f"the {requested!r} back end cannot run {op}: {reason}")
 
 
 def _resolve(
-    requested: str | None, op: str, device: torch.device, dtype: torch.dtype, *sizes: int
+    in_block: str | None, op: str, device: torch.device, dtype: torch.dtype, *sizes: int
 ) -> str:
-    requested = requested or _checked(os.environ.get("ITERQA_BACKEND") or "auto", "ITERQA_BACKEND")
+    requested = _requested(in_block)
     if requested == "reference":
         return requested
     if requested == "cuda" and "cuda" not in KERNELS[op]:
@@ -110,17 +153,10 @@ def _resolve(
             raise RuntimeError(f"the {requested!r} back end cannot run {op}: {reason}")
         return requested
 
-    reasons = []
-    for backend in KERNELS[op]:
-        if _DEVICE_TYPES[backend] == device.type:
-            reason = refusal(backend, op, device, dtype, *sizes)
-            if reason is None:
-                return backend
-            reasons.append(f"{backend} back end: {reason}")
-    why = "; ".join(reasons) or f"there are no kernels for {device.type} tensors"
-    stock = "cuDNN" if device.type == "cuda" else "torch's own LSTM"
-    announce(f"{op} falls back to {stock if op == 'lstm' else 'the plain reference'} ({why})")
-    return "stock" if op == "lstm" else "reference"
+    backend, reason = preferred(op, device, dtype, *sizes)
+    if reason:
+        _announce(op, reason, device, *sizes)
+    return backend or ("stock" if op == "lstm" else "reference")
 
 
 # What torch.compiler.assume_constant_result sets; calling it would import the whole compiler.
@@ -136,7 +172,7 @@ def record(op: str, backend: str) -> None:
 
 def is_auto() -> bool:
     """Whether the choice of back end is left to the library."""
-    return (_state.requested or os.environ.get("ITERQA_BACKEND") or "auto") == "auto"
+    return _requested(_state.requested) == "auto"
 
 
 def choose(op: str, device: torch.device, dtype: torch.dtype, *sizes: int) -> str:

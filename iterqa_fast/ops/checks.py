@@ -42,6 +42,14 @@ def check_tensor(
         )
 
 
+def check_state_pair(name: str, state: Any) -> None:
+    if not isinstance(state, tuple | list):
+        raise TypeError(f"{name} must be a pair of tensors (h0, c0); got {type(state).__name__}")
+    if len(state) != 2 or not (isinstance(state[0], Tensor) and isinstance(state[1], Tensor)):
+        kinds = ", ".join(type(part).__name__ for part in state)
+        raise TypeError(f"{name} must be a pair of tensors (h0, c0); got ({kinds})")
+
+
 def _check_shape(name: str, tensor: Any, shape: Sequence[int | str]) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor; got {type(tensor).__name__}")
@@ -116,7 +124,8 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The tensor's dtype, or the one to which autocast would take it."""
     device = tensor.device.type
     if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
-        return tensor.dtype if tensor.dtype == torch.float64 else torch.get_autocast_dtype(device)
+        eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+        return torch.get_autocast_dtype(device) if eligible else tensor.dtype
     return tensor.dtype
 
 

@@ -11,7 +11,15 @@ from iterqa_kernels.calls import Layout, LstmInputs, LstmOutputs, LstmSaved, Lst
 from ..reference import lstm as reference
 from ..reference.lstm import Weights
 from . import backends, stock_lstm
-from .checks import Integers, as_lengths, cast, check_tensor, compute_dtype, kernel_operands
+from .checks import (
+    Integers,
+    as_lengths,
+    cast,
+    check_state_pair,
+    check_tensor,
+    compute_dtype,
+    kernel_operands,
+)
 from .fused import FusedOp
 from .layout import Padder, grid
 
@@ -54,6 +62,7 @@ def _check(x: Tensor, batch: int, weights: Sequence[Weights], state: State | Non
         for name, tensor, shape in zip(("w_ih", "w_hh", "b_ih", "b_hh"), direction, shapes):
             check_tensor(name, tensor, shape, x)
     if state is not None:
+        check_state_pair("state", state)
         check_tensor("h0", state[0], [len(weights), batch, hidden], x)
         check_tensor("c0", state[1], [len(weights), batch, hidden], x)
     return hidden

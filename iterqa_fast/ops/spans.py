@@ -131,7 +131,6 @@ def best_spans(
         if backend == "reference":
             backends.record("best_spans", backend)
             return reference.best_spans(*logits, _full(mask, logits), max_len, top_k)
-        starts, ends, scores = _fused_search(backend, BestSpansSpec(mask, max_len, top_k), logits)[
-            0
-        ]
+        spec = BestSpansSpec(mask, max_len, top_k)
+        (starts, ends, scores), _ = _fused_search(backend, spec, logits)
         return starts, ends, scores

@@ -1,9 +1,10 @@
 """The variable-length LSTM on torch's own kernels, for the calls that ours do not serve.
 
-Both functions take the arguments of the reference, with zeros as padding.
+`padded` and `packed` take the arguments of the reference, with zeros as padding.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,14 +43,27 @@ def packed(
     """y and the final states, which only a packed call gives. Reads the lengths on the host."""
     if x.numel() == 0:
         return reference.lstm(x, lengths, weights, h0, c0)
-    pack = pack_padded_sequence(x, lengths.clamp(min=1).cpu(), True, enforce_sorted=False)
-    data, sizes, order, inverse = pack
-    state = (h0[:, order], c0[:, order])
     flat = [w for direction in weights for w in direction]
     biased, train, both = len(weights[0]) == 4, torch.is_grad_enabled(), len(weights) == 2
-    data, hn, cn = torch.lstm(data, sizes, state, flat, biased, 1, 0.0, train, both)
-    pack = PackedSequence(data, sizes, order, inverse)
-    y, _ = pad_packed_sequence(pack, batch_first=True, total_length=x.shape[1])
-    empty = (lengths == 0)[:, None]
-    y = zero_padding(y, length_mask(lengths, x.shape[1]))
-    return y, torch.where(empty, h0, hn[:, inverse]), torch.where(empty, c0, cn[:, inverse])
+
+    def run(pack: PackedSequence, state: tuple[Tensor, Tensor]) -> Any:
+        data, sizes, order, inverse = pack
+        state = (state[0][:, order], state[1][:, order])
+        data, hn, cn = torch.lstm(data, sizes, state, flat, biased, 1, 0.0, train, both)
+        return PackedSequence(data, sizes, order, inverse), (hn[:, inverse], cn[:, inverse])
+
+    return through_packing(run, x, lengths, h0, c0)
+
+
+def through_packing(
+    run: Callable[..., Any], x: Tensor, lengths: Tensor, h0: Tensor, c0: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Pack x [B, T, I], call `run` as an `nn.LSTM`, and unpack. Unlike torch, allow length 0."""
+    steps = x.shape[1]
+    real = length_mask(lengths, steps)
+    at_least_one = lengths.clamp(1, steps).cpu()
+    pack = pack_padded_sequence(zero_padding(x, real), at_least_one, True, enforce_sorted=False)
+    pack, (hn, cn) = run(pack, (h0, c0))
+    y, _ = pad_packed_sequence(pack, batch_first=True, total_length=steps)
+    empty = ~real[:, :1]
+    return zero_padding(y, real), torch.where(empty, h0, hn), torch.where(empty, c0, cn)
