@@ -47,7 +47,7 @@ PRESETS = {
 
 # The demo task needs a few hundred steps, too few for the presets' slow decays.
 _DEMO_CHANGES = {
-    "epochs": 2,
+    "epochs": 1,
     "batch_size": 32,
     "learning_rate": 0.005,
     "schedule": "linear",

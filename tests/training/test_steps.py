@@ -1,5 +1,6 @@
 """The optimiser against torch's own, and the three kinds of step against one another."""
 
+import contextlib
 import copy
 
 import pytest
@@ -11,7 +12,7 @@ from iterqa_fast import models
 from iterqa_fast.data import Corpus
 from iterqa_fast.data.demo import demo_task
 from iterqa_fast.training.optimizer import Optimizer
-from iterqa_fast.training.ranks import Ranks, pick_device
+from iterqa_fast.training.ranks import Ranks
 from iterqa_fast.training.settings import Settings
 from iterqa_fast.training.steps import GraphedStep, PlainStep, StaticStep
 from tests.training.helpers import assert_same_tensors
@@ -19,11 +20,11 @@ from tests.training.helpers import assert_same_tensors
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def make_step(kind, name="iterative", *, device="cpu", dropout=0.0, size=42, **values):
+def make_step(kind, name="iterative", *, device="cpu", dropout=0.0, size=42, tokens=300, **values):
     task = demo_task(size, 0)
-    corpus = Corpus.encode(task.train, task.vectors).for_training()
+    corpus = Corpus.encode(task.train, task.vectors).for_training(tokens)
     torch.manual_seed(0)
-    ranks = Ranks(pick_device(device))
+    ranks = Ranks(torch.empty(0, device=device).device)
     model = models.build(name, task.vectors.matrix, hidden_size=8, dropout=dropout)
     settings = Settings(name, **{"batch_size": 16, "schedule": "linear", **values})
     return kind(model.to(ranks.device), corpus, settings, ranks)
@@ -144,6 +145,18 @@ def test_batches_of_one_capacity_run_the_same_operators(name):
             take_step._learn_static(capacity)
         tapes.append(tape.calls)
     assert tapes[0] == tapes[1]
+
+
+@pytest.mark.filterwarnings("ignore:.*falls back")
+@pytest.mark.parametrize("name", models.NAMES)
+def test_a_static_step_reads_no_value_on_the_host(name, monkeypatch):
+    # Meta tensors have no values, so any read raises. torch has no Adam or autocast for them.
+    monkeypatch.setattr("iterqa_fast.training.optimizer.adam", lambda *_, **__: None)
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    take_step = make_step(StaticStep, name, device="meta", precision="float16", tokens=6)
+    take_step(0)
+    with pytest.raises(NotImplementedError):
+        take_step.totals.tolist()
 
 
 def test_warming_up_for_a_capture_leaves_the_training_as_it_was():
