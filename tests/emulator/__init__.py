@@ -1,0 +1,67 @@
+"""Runs the CUDA back end on the CPU: the same kernel source, host code and Python.
+
+ITERQA_EMULATOR=reverse runs blocks, warps and lanes in reverse order by default, and
+ITERQA_EMULATOR=sanitized takes the build with AddressSanitizer (see `build.py`).
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+from unittest import mock
+
+from iterqa_kernels import native
+from iterqa_kernels.cuda import runtime
+
+from . import build
+
+SHARED_LIMITS = {"sm_80": 163 * 1024, "sm_86": 99 * 1024, "sm_90": 227 * 1024}
+
+
+class Gpu(ctypes.Structure):
+    """The emulated GPU's settings, and what it has seen."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in ("reverse", "shared_limit", "devices", "launches", "last_device", "last_stream")
+    )
+
+
+@functools.cache
+def library():
+    sanitized = "sanitized" in os.environ.get("ITERQA_EMULATOR", "")
+    return native.Library(build.library(sanitized))
+
+
+class _EmulatedRuntime(runtime.Runtime):
+    device_type = "cpu"
+
+    def __init__(self, device, stream):
+        super().__init__()
+        self._device, self._stream = device, stream
+
+    def library(self):
+        return library()
+
+    def index(self, device):
+        return self._device
+
+    def call(self, library, index, entry, arguments):
+        library.run(entry, arguments, device=index, stream=self._stream)
+
+
+@contextlib.contextmanager
+def activate(*, reverse=None, architecture="sm_90", device=0, stream=0):
+    """Make the "cuda" back end take CPU tensors. Yields the `Gpu`, one of two devices."""
+    if reverse is None:
+        reverse = "reverse" in os.environ.get("ITERQA_EMULATOR", "")
+    find = library().symbols.emulated_gpu
+    find.restype = ctypes.POINTER(Gpu)
+    pointer = find()
+    previous = Gpu.from_buffer_copy(pointer.contents)
+    pointer[0] = Gpu(reverse, SHARED_LIMITS[architecture], devices=2)
+    try:
+        with mock.patch.object(runtime, "active", _EmulatedRuntime(device, stream)):
+            yield pointer.contents
+    finally:
+        pointer[0] = previous
