@@ -12,7 +12,7 @@ from ..ops.attention import (
     padded_layouts,
     weights_of_rows,
 )
-from ..ops.checks import check_positive, check_probability, check_tensor
+from ..ops.checks import check_finite, check_positive, check_probability, check_tensor
 from ..ops.layout import Layout, grid
 from ..reference.masking import zero_padding
 
@@ -29,6 +29,7 @@ class CoAttention(nn.Module):
 
     def __init__(self, *, scale: float = 1.0, second_level: bool = False) -> None:
         super().__init__()
+        check_finite(scale=scale)
         self.scale, self.second_level = scale, second_level
 
     def forward(

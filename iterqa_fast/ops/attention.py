@@ -15,7 +15,7 @@ from iterqa_kernels.calls import (
 
 from ..reference import attention as reference
 from . import backends
-from .checks import as_mask, cast, check_tensor, compute_dtype, kernel_operands
+from .checks import as_mask, cast, check_finite, check_tensor, compute_dtype, kernel_operands
 from .fused import FusedOp
 from .layout import Padder, grid
 
@@ -171,6 +171,7 @@ def attention(
         c_p = softmax_N(S) q_values [B, M, Dq]; c_q = softmax_M(S)ᵀ p_values [B, N, Dp] or None;
         the row maxima [B, M], in at least float32, or None. All are zero at padding.
     """
+    check_finite(scale=scale)
     p_layout, q_layout = padded_layouts(p, q, p_mask, q_mask)
     c_p, c_q, maxima = attention_rows(
         p.flatten(0, 1),
@@ -206,6 +207,7 @@ def attention_weights(
 
     They are computed in plain PyTorch, and are differentiable.
     """
+    check_finite(scale=scale)
     p_layout, q_layout = padded_layouts(p, q, p_mask, q_mask)
     p_bias, q_bias = _rows("p_bias", p_bias, p), _rows("q_bias", q_bias, q)
     p, q = p.flatten(0, 1), q.flatten(0, 1)

@@ -1,5 +1,6 @@
 """Argument checks, and the dtype in which an op computes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,12 @@ def check_probability(**values: Any) -> None:
     for name, value in values.items():
         if not isinstance(value, int | float) or isinstance(value, bool) or not 0 <= value <= 1:
             raise ValueError(f"{name} must be a number from 0 to 1; got {value!r}")
+
+
+def check_finite(**values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, int | float | np.number) or not -math.inf < value < math.inf:
+            raise ValueError(f"{name} must be a finite number; got {value!r}")
 
 
 def check_tensor(
@@ -53,6 +60,8 @@ def check_state_pair(name: str, state: Any) -> None:
 def _check_shape(name: str, tensor: Any, shape: Sequence[int | str]) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor; got {type(tensor).__name__}")
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{name} must be a dense tensor; got {tensor.layout}")
     sizes = tensor.shape
     fits = len(sizes) == len(shape)
     for size, wanted in zip(sizes, shape):
@@ -74,11 +83,11 @@ def _check_device(name: str, tensor: Tensor, like: Tensor) -> None:
 def as_integers(name: str, values: Integers, count: int) -> Tensor:
     """An int64 tensor [count], on the device where the values are."""
     if isinstance(values, np.ndarray):
-        values = torch.from_numpy(values.copy())  # torch refuses negative strides
-    elif not isinstance(values, Tensor):
+        values = values.copy()  # torch refuses negative strides
+    if not isinstance(values, Tensor):
         try:
             values = torch.tensor(values, device="cpu")
-        except (TypeError, ValueError, RuntimeError):
+        except (TypeError, ValueError, RuntimeError, OverflowError):
             raise TypeError(f"{name} must be {count} integers; got {values!r}") from None
     _check_shape(name, values, [count])
     if count and (values.is_floating_point() or values.is_complex() or values.dtype == torch.bool):
@@ -88,7 +97,12 @@ def as_integers(name: str, values: Integers, count: int) -> Tensor:
 
 def readable(tensor: Tensor) -> bool:
     """Whether looking at the values neither waits for a device nor breaks a compiled graph."""
-    return tensor.is_cpu and not torch.compiler.is_compiling()
+    return tensor.is_cpu and not (torch.compiler.is_compiling() or is_symbolic(tensor))
+
+
+def is_symbolic(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that may have no memory of its own, as a fake tensor is."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def as_lengths(

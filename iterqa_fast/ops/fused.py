@@ -1,8 +1,8 @@
 """The autograd wiring that all ops share.
 
 Eager calls go through an `autograd.Function`, which costs a third of a dispatched operator.
-Under `torch.compile` the same steps run as the operators `iterqa_fast::<op>` and
-`iterqa_fast::<op>_backward`.
+Under `torch.compile`, and for fake tensors, the same steps run as the operators
+`iterqa_fast::<op>` and `iterqa_fast::<op>_backward`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +14,7 @@ from torch import Tensor
 from iterqa_kernels.calls import Call, Inputs, Layout, Outputs, Saved, Spec
 
 from . import backends
+from .checks import is_symbolic
 
 _library = torch.library.Library("iterqa_fast", "DEF")
 _SCHEMA_TYPES = {int: "SymInt", float: "float", bool: "bool"}
@@ -97,7 +98,7 @@ class FusedOp(Generic[Spec, Inputs, Outputs, Saved]):
         tensors: Any = inputs
         trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
         flat = (*tensors, *_flatten(spec), save or trains, backend)
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or is_symbolic(tensors[0]):
             results = self.operator(*flat)
             results = results if self._result_count > 1 else (results,)
         elif trains:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +28,8 @@ def grid(
 
 def packed(batch_sizes: Tensor, rows: int, device: torch.device) -> Layout:
     """The rows of a PackedSequence, in its sorted order. Costs one upload."""
+    if batch_sizes.dtype != torch.int64:
+        raise TypeError(f"batch_sizes must be int64; got {batch_sizes.dtype}")
     sizes = batch_sizes.numpy()
     if sizes.ndim != 1 or not len(sizes) or sizes[-1] < 0 or (sizes[1:] > sizes[:-1]).any():
         raise ValueError(f"batch_sizes must be positive and never grow; got {batch_sizes}")
@@ -36,9 +39,8 @@ def packed(batch_sizes: Tensor, rows: int, device: torch.device) -> Layout:
             "rows; was it packed with a length greater than the padded length?"
         )
     batch = int(sizes[0])
-    lengths = (-sizes).searchsorted(-torch.arange(batch, device="cpu").numpy())
-    both = torch.cat([torch.from_numpy(lengths), torch.from_numpy(sizes.cumsum() - sizes)])
-    both = moved(both.long(), device)
+    lengths = (-sizes).searchsorted(-np.arange(batch))
+    both = moved(torch.from_numpy(np.concatenate([lengths, sizes.cumsum() - sizes])), device)
     return Layout(batch, len(sizes), lengths=both[:batch], step_offsets=both[batch:])
 
 

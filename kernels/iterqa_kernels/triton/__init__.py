@@ -1,0 +1,1 @@
+"""The Triton back end: what GPU users get without nvcc, and the span ops for all of them."""

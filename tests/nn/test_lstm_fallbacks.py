@@ -1,0 +1,193 @@
+"""The calls that `iq.nn.LSTM` leaves to `torch.nn.LSTM`, and those that both refuse."""
+
+import warnings
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pack_sequence
+
+import iterqa_fast as iq
+from iterqa_fast.ops import FallbackWarning, backends, crossover
+from tests.nn.helpers import by_packing, call, outcome, twins
+from tests.targets import assert_close, padded
+
+pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
+
+
+@pytest.fixture(autouse=True)
+def _nothing_announced(monkeypatch):
+    monkeypatch.setattr(backends, "_announced", set())
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize("cause", ["proj_size", "float64", "too wide"])
+def test_what_no_kernel_serves_goes_to_stock_with_one_warning(cause, batch_first, monkeypatch):
+    projection = 2 if cause == "proj_size" else 0
+    stock, ours = twins(4, 3, 2, batch_first=batch_first, bidirectional=True, proj_size=projection)
+    if cause == "float64":
+        ours.double()
+    if cause == "too wide":
+        monkeypatch.setattr(backends.kernel("cpu", "lstm"), "refusal", lambda *call: "too wide")
+    lengths = [2, 4, 1]
+    holed = padded(lengths, 5, 4)[0] if batch_first else padded(lengths, 5, 4)[0].transpose(0, 1)
+    state = torch.randn(4, 3, projection or 3), torch.randn(4, 3, 3)
+
+    def packs(lstm, x, *state):
+        return by_packing(lstm, x, lengths, state or None)
+
+    def with_lengths(lstm, x, *state):
+        return lstm(x, state or None, lengths=lengths)
+
+    cases = [
+        (call, call, [holed.nan_to_num(), *state]),
+        (call, call, [torch.randn(5, 4)]),
+        (packs, packs, [holed, *state]),
+        (with_lengths, packs, [holed, *state]),
+        (with_lengths, packs, [holed]),
+    ]
+    with pytest.warns(FallbackWarning, match=cause) as caught, iq.ops.record_backends() as used:
+        got = [outcome(use, ours, *inputs) for use, _, inputs in cases]
+    assert sum(warning.category is FallbackWarning for warning in caught) == 1
+    assert used == {"lstm": {"stock"}}
+    for result, (_, use, inputs) in zip(got, cases):
+        assert_close(result, outcome(use, stock, *inputs))
+    with iq.use_backend("cpu"), pytest.raises(RuntimeError, match=cause):
+        outcome(packs, ours, holed)
+
+
+def test_another_device_goes_to_stock():
+    lstm = iq.nn.LSTM(4, 3, device="meta")
+    with pytest.warns(FallbackWarning, match="no kernels for meta tensors"):
+        assert lstm(torch.empty(5, 2, 4, device="meta"))[0].shape == (5, 2, 3)
+
+
+def test_where_stock_is_faster_auto_uses_it_in_silence(monkeypatch):
+    asked = []
+
+    def stock_is_faster(*facts):
+        asked.append(facts)
+        return True
+
+    monkeypatch.setattr(crossover, "stock_is_faster", stock_is_faster)
+    stock, ours = twins(4, 3, batch_first=True)
+    x, cpu = torch.randn(2, 5, 4), torch.device("cpu")
+    with warnings.catch_warnings(action="error"), iq.ops.record_backends() as used:
+        assert_close(outcome(call, ours, x), outcome(call, stock, x))
+        with torch.no_grad():
+            torch.testing.assert_close(ours.eval()(x, lengths=[1, 4]), by_packing(ours, x, [1, 4]))
+    assert used == {"lstm": {"stock"}}
+    with iq.use_backend("cpu"), iq.ops.record_backends() as used:
+        ours(x)
+    assert used == {"lstm": {"cpu"}}
+    sizes = [(2, 5, True, True), (2, 5, False, False), (2, 4, False, False)]
+    assert asked == [(cpu, 4, 3, *rest) for rest in sizes]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("hidden", [50, 100, 128])
+def test_a_batch_of_passages_is_never_left_to_stock(device, hidden):
+    assert not crossover.stock_is_faster(torch.device(device), 200, hidden, 32, 300, False, True)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_records_the_stock_lstm():
+    lstm, x = iq.nn.LSTM(4, 3), torch.randn(7, 2, 4)
+    with torch.no_grad(), pytest.warns(FallbackWarning, match="torch.jit.trace"):
+        traced = torch.jit.trace(lstm, torch.randn(5, 2, 4))
+    torch.testing.assert_close(traced(x), lstm(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripting_asks_for_restore():
+    model = torch.nn.Sequential(torch.nn.LSTM(4, 3))
+    iq.accelerate(model)
+    with pytest.raises(RuntimeError, match=r"iq\.restore"):
+        torch.jit.script(model)
+    iq.restore(model)
+    assert torch.jit.script(model[0])(torch.randn(5, 2, 4))[0].shape == (5, 2, 3)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_function_transforms_and_forward_mode_get_right_derivatives(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # it has no forward mode
+    lstm, x = iq.nn.LSTM(4, 3).requires_grad_(False), torch.randn(5, 2, 4)
+    leaf = x.clone().requires_grad_()
+    (want,) = torch.autograd.grad(lstm(leaf)[0].sum(), leaf)
+    with pytest.warns(FallbackWarning, match="torch.func"):
+        torch.testing.assert_close(torch.func.grad(lambda x: lstm(x)[0].sum())(x), want)
+    with pytest.warns(FallbackWarning, match="forward-mode"), forward_ad.dual_level():
+        slope = forward_ad.unpack_dual(lstm(forward_ad.make_dual(x, x))[0].sum()).tangent
+    torch.testing.assert_close(slope, (want * x).sum())
+
+
+def test_double_backward_names_a_remedy_that_works():
+    def penalty(lstm, x):
+        return torch.autograd.grad(lstm(x)[0].sum(), x, create_graph=True)
+
+    stock, ours = twins(4, 3)
+    x = torch.randn(5, 2, 4)
+    with iq.use_backend("cpu"), pytest.raises(RuntimeError, match="use_backend..reference"):
+        outcome(penalty, ours, x)
+    with iq.use_backend("reference"):
+        assert_close(outcome(penalty, ours, x), outcome(penalty, stock, x))
+
+
+X, H = torch.zeros(5, 2, 4), torch.zeros(1, 2, 3)
+PACK = pack_sequence([X[:, 0], X[:2, 1]])
+REFUSED_BY_BOTH = {
+    "1D": ((X[0, 0],), "2D or 3D; got 1D"),
+    "4D": ((X[None],), "2D or 3D; got 4D"),
+    "features": ((X[..., :3],), "Expected 4, got 3"),
+    "no steps": ((X[:0],), "at least 1"),
+    "float64": ((X.double(),), "input is torch.float64 .* weights are torch.float32"),
+    "ids": ((X.long(),), "input is torch.int64"),
+    "batch of h": ((X, (H[:, :1], H)), r"hidden\[0\] size \(1, 2, 3\), got \[1, 1, 3\]"),
+    "width of c": ((X, (H, H[..., :2])), r"hidden\[1\] size \(1, 2, 3\), got \[1, 2, 2\]"),
+    "batch-first hx": ((X, (H.transpose(0, 1),) * 2), "whatever batch_first says"),
+    "unbatched hx": ((X, (H[0], H[0])), r"got \[2, 3\]"),
+    "batched hx": ((X[:, 0], (H, H)), r"size \(1, 3\), got \[1, 2, 3\]"),
+    "dtype of hx": ((X, (H, H.double())), r"hx\[1\] is torch.float64"),
+    "device of hx": ((X, (H.to("meta"), H)), r"hx\[0\] .* on meta"),
+    "packed features": ((pack_sequence([X[:, 0, :3]]),), "Expected 4, got 3"),
+}
+
+
+@pytest.mark.parametrize(("arguments", "message"), REFUSED_BY_BOTH.values(), ids=REFUSED_BY_BOTH)
+def test_what_stock_refuses_raises_the_same_type(arguments, message):
+    with pytest.raises((ValueError, RuntimeError)) as stock:
+        torch.nn.LSTM(4, 3)(*arguments)
+    with pytest.raises(stock.type, match=message), warnings.catch_warnings(action="error"):
+        iq.nn.LSTM(4, 3)(*arguments)
+
+
+def pack_of(batch_sizes):
+    return PackedSequence(PACK.data, torch.tensor(batch_sizes))
+
+
+REFUSED = {
+    "a list": ((X.tolist(),), {}, "tensor or a PackedSequence; got list"),
+    "another device": ((X.to("meta"),), {}, "on meta but the weights"),
+    "h alone": ((X, H), {}, r"pair of tensors \(h0, c0\); got Tensor"),
+    "three states": ((X, (H, H, H)), {}, r"got \(Tensor, Tensor, Tensor\)"),
+    "no c": ((X, (H, None)), {}, r"got \(Tensor, NoneType\)"),
+    "too long": ((X,), {"lengths": [6, 1]}, r"padded length 5; got lengths\[0\] = 6"),
+    "negative": ((X,), {"lengths": [1, -1]}, r"lengths\[1\] = -1"),
+    "too few": ((X,), {"lengths": [1]}, r"lengths must have shape \[2\]"),
+    "both": ((PACK,), {"lengths": [5, 2]}, "its own lengths"),
+    "packed hx": ((PACK, (H[:, :1], H[:, :1])), {}, r"hidden\[0\] size \(1, 2, 3\)"),
+    "packed 3D": ((pack_sequence([X]),), {}, "data must be 2D"),
+    "overlong pack": ((pack_padded_sequence(X, [7, 2]),), {}, "add up to 9 but its data has 7"),
+    "growing pack": ((pack_of([3, 4]),), {}, "never grow"),
+    "negative pack": ((pack_of([8, -1]),), {}, "positive"),
+    "float pack": ((pack_of([3.5, 3.5]),), {}, "int64"),
+    "indices": ((PACK._replace(sorted_indices=torch.tensor([0])),), {}, "holds 2 sequences"),
+}
+
+
+@pytest.mark.parametrize("stock", [False, True], ids=["fused", "stock"])
+@pytest.mark.parametrize(("arguments", "keywords", "message"), REFUSED.values(), ids=REFUSED)
+def test_bad_calls_are_explained(arguments, keywords, message, stock, monkeypatch):
+    monkeypatch.setattr(crossover, "stock_is_faster", lambda *facts: stock)
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+        iq.nn.LSTM(4, 3)(*arguments, **keywords)
