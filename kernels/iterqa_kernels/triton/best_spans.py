@@ -116,5 +116,5 @@ def forward(call: BestSpansCall) -> None:
     spec, like = call.spec, call.inputs.start
     start, end = (masked_logits(logits, spec.mask) for logits in call.inputs)
     scratch = [like.new_empty(like.shape, dtype=dtype) for dtype in (torch.float32, torch.int32)]
-    grid = (like.shape[0], 1)
-    launch(search_kernel, grid, like, start, end, spec.max_len, spec.top_k, *scratch, call.outputs)
+    limits = int(spec.max_len), int(spec.top_k)  # callers may pass numpy's integers
+    launch(search_kernel, (like.shape[0], 1), like, start, end, *limits, *scratch, call.outputs)

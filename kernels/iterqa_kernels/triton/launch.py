@@ -141,6 +141,8 @@ def device_refusal(device: torch.device) -> str | None:
         return None
     if device.type != "cuda":
         return f"it takes CUDA tensors, or CPU tensors under TRITON_INTERPRET=1; got {device.type}"
+    if not torch.cuda.is_available():
+        return "torch sees no GPU"
     if torch.version.hip:
         return "its kernels are written for NVIDIA GPUs"
     major, minor = torch.cuda.get_device_capability(device)
