@@ -14,6 +14,8 @@ from types import ModuleType
 import torch
 from torch.autograd import forward_ad
 
+from ..errors import InputError
+
 NAMES = ("auto", "cuda", "triton", "cpu", "reference")
 
 KERNELS = {  # op -> the back ends that have it, the preferred one first
@@ -31,6 +33,10 @@ class FallbackWarning(UserWarning):
     """No fused kernel serves a call, so plain PyTorch does."""
 
 
+class _RefusedError(RuntimeError, InputError):
+    """The back end that the user named cannot serve a call."""
+
+
 class _State(threading.local):
     def __init__(self) -> None:
         self.requested: str | None = None
@@ -43,7 +49,7 @@ _announced: set[tuple[str | int, ...]] = set()
 
 def _checked(name: str, source: str) -> str:
     if name not in NAMES:
-        raise ValueError(f"{source} must be one of {', '.join(NAMES)}; got {name!r}")
+        raise InputError(f"{source} must be one of {', '.join(NAMES)}; got {name!r}")
     return name
 
 
@@ -131,13 +137,20 @@ def _requested(in_block: str | None) -> str:
     return in_block or _checked(os.environ.get("ITERQA_BACKEND") or "auto", "ITERQA_BACKEND")
 
 
+def _refused(backend: str, op: str, reason: str) -> _RefusedError:
+    return _RefusedError(
+        f"the {backend!r} back end cannot run {op}: {reason}. To let another one serve the call, "
+        "give 'auto' to use_backend or ITERQA_BACKEND"
+    )
+
+
 def fall_back(op: str, reason: str, device: torch.device) -> None:
     """For a call that no back end can serve: warn under "auto", and raise under a named one."""
     requested = _requested(_state.requested)
     if requested == "auto":
         _announce(op, reason, device)
     elif requested != "reference":
-        raise RuntimeError(f"the {requested!r} back end cannot run {op}: {reason}")
+        raise _refused(requested, op, reason)
 
 
 def _resolve(
@@ -150,7 +163,7 @@ def _resolve(
         requested = "triton"  # the span ops have one GPU kernel, which serves both names
     if requested != "auto":
         if reason := refusal(requested, op, device, dtype, *sizes):
-            raise RuntimeError(f"the {requested!r} back end cannot run {op}: {reason}")
+            raise _refused(requested, op, reason)
         return requested
 
     backend, reason = preferred(op, device, dtype, *sizes)

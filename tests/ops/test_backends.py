@@ -8,6 +8,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import iterqa_fast as iq
+from iterqa_fast.errors import InputError
 from iterqa_fast.ops import FallbackWarning, backends
 
 X = torch.randn(2, 3, 4)
@@ -58,15 +59,15 @@ def test_backward_stays_with_the_back_end_of_its_forward():
 
 
 def test_unknown_names(monkeypatch):
-    with pytest.raises(ValueError, match="auto, cuda, .*; got 'gpu'"), iq.use_backend("gpu"):
+    with pytest.raises(InputError, match=r"auto, cuda, .*; got 'gpu'"), iq.use_backend("gpu"):
         pass
     monkeypatch.setenv("ITERQA_BACKEND", "fast")
-    with pytest.raises(ValueError, match="ITERQA_BACKEND must be one of .*; got 'fast'"):
+    with pytest.raises(InputError, match=r"ITERQA_BACKEND must be one of .*; got 'fast'"):
         served()
 
 
 def test_a_named_back_end_runs_or_says_why_not():
-    with iq.use_backend("cpu"), pytest.raises(RuntimeError, match="'cpu' .* not torch.float64"):
+    with iq.use_backend("cpu"), pytest.raises(RuntimeError, match=r"'cpu' .* not torch.float64"):
         served(X.double())
     with iq.use_backend("cpu"), pytest.raises(RuntimeError, match="'cpu' back end cannot run"):
         served(X.to("meta"))
@@ -74,6 +75,14 @@ def test_a_named_back_end_runs_or_says_why_not():
         served()
     with iq.use_backend("triton"), pytest.raises(RuntimeError, match="no kernel for this op"):
         iq.nn.MatchLSTM(4, 2)(X, X, [3, 3], [3, 3])
+
+
+@pytest.mark.parametrize("layer", [iq.nn.BiLSTM(4, 3).double(), iq.nn.LSTM(4, 3, proj_size=2)])
+def test_a_refusal_is_one_line_for_the_user_with_a_remedy(layer, monkeypatch):
+    monkeypatch.setenv("ITERQA_BACKEND", "cpu")
+    with pytest.raises(InputError, match=r"^the 'cpu' back end .* give 'auto' .*$") as caught:
+        layer(X.to(layer.weight_ih_l0))
+    assert isinstance(caught.value, RuntimeError)
 
 
 def test_each_cause_of_a_fallback_is_announced_once():
