@@ -89,7 +89,7 @@ def test_layers_compile_and_stop_recompiling(device):
     assert ops == {"lstm", "attention", "match_lstm", "span_loss"}
 
 
-@pytest.mark.compiled
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="needs a C++ compiler")
 @pytest.mark.parametrize("device", DEVICES)
 def test_layers_compile_with_inductor(device):
@@ -97,6 +97,7 @@ def test_layers_compile_with_inductor(device):
     check_compiled(Reader().to(device), batches, dynamic=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", iq.models.NAMES)
 def test_models_compile(name, device):

@@ -25,7 +25,7 @@ def zoo():
         {
             "stack": nn.ModuleList([shared, nn.Linear(3, 3), shared]),
             "projected": nn.LSTM(4, 3, proj_size=2),
-            "double": nn.LSTM(4, 3).double(),
+            "precise": nn.LSTM(4, 3).double(),
             "gru": nn.GRU(4, 3),
             "cell": nn.LSTMCell(4, 3),
             "custom": Custom(4, 3),
@@ -37,12 +37,13 @@ def zoo():
 
 def test_the_report_says_what_was_converted_and_what_was_left():
     report = iq.accelerate(zoo())
-    assert report.converted == ["stack.0", "projected", "double"]
+    assert report.converted == ["stack.0", "projected", "precise"]
     assert list(report.left) == ["gru", "cell", "custom", "patched", "ours"]
-    assert list(report.fallbacks) == ["projected", "double"]
+    assert list(report.fallbacks) == ["projected", "precise"]
     title, *lines = str(report).splitlines()
     assert title == "3 LSTMs converted, 5 left"
-    words = ["converted", "proj_size", "float64", "GRU", "LSTMCell", "subclass", "replaced", "already"]
+    words = ["converted", "proj_size", "float64"]
+    words += ["GRU", "LSTMCell", "subclass", "replaced", "already"]
     assert all(word in line for word, line in zip(words, lines, strict=True))
 
 
@@ -110,15 +111,25 @@ def test_a_parametrized_lstm_is_converted_and_its_copies_are_not():
     assert type(ours) is iq.nn.LSTM
 
 
-@pytest.mark.parametrize("pack", [True, False])
-def test_the_example_trains_as_it_did_and_checkpoints_go_both_ways(pack):
+def small_batch(seed):
+    batch = example.make_batch(seed, size=3, longest=12 + seed % 3)
+    batch.passages[0, 9:] = example.PAD
+    batch.starts[0] = batch.ends[0] = 4
+    return batch
+
+
+@pytest.mark.parametrize(
+    ("pack", "make_batch"),
+    [
+        pytest.param(True, small_batch, id="packed"),
+        pytest.param(False, small_batch, id="dense"),
+        pytest.param(True, example.make_batch, id="full size", marks=pytest.mark.slow),
+    ],
+)
+def test_the_example_trains_as_it_did_and_checkpoints_go_both_ways(pack, make_batch):
     def losses(model, seeds):
         optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-        batches = [example.make_batch(seed, size=3, longest=12 + seed % 3) for seed in seeds]
-        for batch in batches:
-            batch.passages[0, 9:] = example.PAD
-            batch.starts[0] = batch.ends[0] = 4
-        return torch.stack([example.train_step(model, optimizer, batch) for batch in batches])
+        return torch.stack([example.train_step(model, optimizer, make_batch(k)) for k in seeds])
 
     close = functools.partial(torch.testing.assert_close, rtol=0, atol=1e-4)
     stock = example.BiDAF(dropout=0.0, pack=pack)

@@ -67,6 +67,7 @@ def test_bilstm_is_a_packed_stock_lstm(target):
     )
 
 
+@iq.use_backend("cpu")  # a named back end draws torch's masks
 def test_bilstm_drops_out_between_layers_only():
     def seeded(layer, x):
         torch.manual_seed(4)
@@ -197,9 +198,9 @@ def test_the_layers_chain_under_autocast(variant, dtype):
         with torch.autocast("cpu", dtype):
             p = encoder(p, P_LENGTHS)  # q stays float32
             c_p, c_q = iq.nn.CoAttention(second_level=True)(p, q, *masks)
-            return c_p, flow(p, q, *masks), matcher(p, c_q, P_LENGTHS, Q_LENGTHS)
+            return c_p, c_q, flow(p, q, *masks), matcher(p, q, P_LENGTHS, Q_LENGTHS)
 
     got = outcome(use, layers, p, q)
-    assert {got[f"output {k}"].dtype for k in range(3)} == {dtype}
+    assert {got[f"output {k}"].dtype for k in range(4)} == {dtype}
     with iq.use_backend("reference"):
         assert_close(got, outcome(use, layers.double(), p, q), 8 * torch.finfo(dtype).eps)

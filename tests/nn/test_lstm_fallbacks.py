@@ -98,14 +98,23 @@ def test_a_trace_records_the_stock_lstm():
     torch.testing.assert_close(traced(x), lstm(x))
 
 
+class Encoder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = torch.nn.LSTM(4, 3)
+
+    def forward(self, x):
+        return self.lstm(x)[0]
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_scripting_asks_for_restore():
-    model = torch.nn.Sequential(torch.nn.LSTM(4, 3))
+    model, x = Encoder(), torch.randn(5, 2, 4)
     iq.accelerate(model)
     with pytest.raises(RuntimeError, match=r"iq\.restore"):
         torch.jit.script(model)
     iq.restore(model)
-    assert torch.jit.script(model[0])(torch.randn(5, 2, 4))[0].shape == (5, 2, 3)
+    torch.testing.assert_close(torch.jit.script(model)(x), model(x))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -140,7 +149,7 @@ REFUSED_BY_BOTH = {
     "4D": ((X[None],), "2D or 3D; got 4D"),
     "features": ((X[..., :3],), "Expected 4, got 3"),
     "no steps": ((X[:0],), "at least 1"),
-    "float64": ((X.double(),), "input is torch.float64 .* weights are torch.float32"),
+    "float64": ((X.double(),), r"input is torch.float64 .* weights are torch.float32"),
     "ids": ((X.long(),), "input is torch.int64"),
     "batch of h": ((X, (H[:, :1], H)), r"hidden\[0\] size \(1, 2, 3\), got \[1, 1, 3\]"),
     "width of c": ((X, (H, H[..., :2])), r"hidden\[1\] size \(1, 2, 3\), got \[1, 2, 2\]"),
@@ -149,7 +158,6 @@ REFUSED_BY_BOTH = {
     "batched hx": ((X[:, 0], (H, H)), r"size \(1, 3\), got \[1, 2, 3\]"),
     "dtype of hx": ((X, (H, H.double())), r"hx\[1\] is torch.float64"),
     "device of hx": ((X, (H.to("meta"), H)), r"hx\[0\] .* on meta"),
-    "packed features": ((pack_sequence([X[:, 0, :3]]),), "Expected 4, got 3"),
 }
 
 
@@ -176,6 +184,7 @@ REFUSED = {
     "too few": ((X,), {"lengths": [1]}, r"lengths must have shape \[2\]"),
     "both": ((PACK,), {"lengths": [5, 2]}, "its own lengths"),
     "packed hx": ((PACK, (H[:, :1], H[:, :1])), {}, r"hidden\[0\] size \(1, 2, 3\)"),
+    "packed features": ((pack_sequence([X[:, 0, :3]]),), {}, "Expected 4, got 3"),
     "packed 3D": ((pack_sequence([X]),), {}, "data must be 2D"),
     "overlong pack": ((pack_padded_sequence(X, [7, 2]),), {}, "add up to 9 but its data has 7"),
     "growing pack": ((pack_of([3, 4]),), {}, "never grow"),
