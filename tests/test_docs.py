@@ -1,0 +1,50 @@
+"""The code, the printed results, the signatures and the links of the documentation."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import iterqa_fast as iq
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCED = re.compile(r"^```.*?^```$", re.MULTILINE | re.DOTALL)
+EXAMPLE = re.compile(
+    r"^```python\n(?P<code>.*?)^```\n(\n```text\n(?P<printed>.*?)^```$)?", re.MULTILINE | re.DOTALL
+)
+PUBLIC = [(package, name) for package in ("nn", "ops") for name in getattr(iq, package).__all__]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["layers.md", "migration.md"])
+def test_the_code_runs_and_prints_what_the_page_shows(name, capsys):
+    page, namespace = ROOT / "docs" / name, {}
+    text = page.read_text(encoding="utf-8")
+    with iq.ops.record_backends() as used:
+        for example in EXAMPLE.finditer(text):
+            lines_above = "\n" * text.count("\n", 0, example.start("code"))
+            exec(compile(lines_above + example["code"], page, "exec"), namespace)
+            assert capsys.readouterr().out == (example["printed"] or "")
+    assert all("cpu" in used[op] for op in ("lstm", "attention", "best_spans"))
+
+
+@pytest.mark.parametrize(("package", "name"), PUBLIC)
+def test_the_reference_has_every_public_name_and_parameter(package, name):
+    text = (ROOT / "docs" / "layers.md").read_text(encoding="utf-8")
+    assert re.search(rf"`iq\.{package}\.{name}\b", text)
+    if name in ("LSTM", "FallbackWarning"):  # their parameters are their base classes'
+        return
+    written = re.search(rf"`iq\.{package}\.{name}\((.*?)\)`", text)[1]
+    for parameter in inspect.signature(getattr(getattr(iq, package), name)).parameters.values():
+        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        in_signature = parameter.name + default in written.replace('"', "'").split(", ")
+        assert in_signature or (written.endswith("...") and f"`{parameter.name}`" in text)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    prose = FENCED.sub("", page.read_text(encoding="utf-8"))
+    paths = re.findall(r"\]\((?!\w+:)([^)#]+)[^)]*\)", prose)
+    assert [path for path in paths if not (page.parent / path).exists()] == []
