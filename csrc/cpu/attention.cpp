@@ -10,6 +10,7 @@
 
 #include <limits>
 
+#include "pages.h"
 #include "threads.h"
 #include "tokens.h"
 
@@ -282,6 +283,7 @@ void for_each_example(const IqAttention& call) {
   const int64_t threads = call.context.threads, examples = order.size();
   std::vector<std::unique_ptr<Worker>> workers(std::min(threads, examples));
   for (auto& worker : workers) worker = std::make_unique<Worker>(call, passages, questions);
+  prefer_huge_pages({call.outputs.c_p, call.d_inputs.p});
   parallel_for(threads, examples,
                [&](int64_t task, int thread) { workers[thread]->run(order[task]); });
 }

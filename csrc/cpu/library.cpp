@@ -48,6 +48,7 @@ IQ_ENTRY(match_lstm_backward, IqMatchLstm)
 IQ_ENTRY(span_loss_forward, IqSpanLoss)
 IQ_ENTRY(span_loss_backward, IqSpanLoss)
 IQ_ENTRY(best_spans_forward, IqBestSpans)
+IQ_ENTRY(dropout_forward, IqDropout)
 
 // The best instruction set that this processor has.
 IQ_EXPORT int iq_best_isa() {

@@ -18,16 +18,21 @@ inline void cell_forward(int64_t hidden, const float* z, float* h, float* c, flo
         const Vec g = tanh(load(z + 2 * hidden + j, n));
         const Vec o = sigmoid(load(z + 3 * hidden + j, n));
         const Vec next_c = f * load(c + j) + i * g;
-        const Vec next_h = o * tanh(next_c);
         store(c + j, next_c);
-        store(h + j, next_h);
-        store(y + j, next_h, n);
+        store(h + j, o);
         if (!gates) return;
         store(gates + j, i, n);
         store(gates + hidden + j, f, n);
         store(gates + 2 * hidden + j, g, n);
         store(gates + 3 * hidden + j, o, n);
         store(cell + j, next_c, n);
+      });
+  // A loop of its own: one chain through two tanh is too long for a core to overlap with the next.
+  for_vectors(
+      hidden, IQ_VECTOR_BODY(j, n) {
+        const Vec next_h = load(h + j) * tanh(load(c + j));
+        store(h + j, next_h);
+        store(y + j, next_h, n);
       });
 }
 

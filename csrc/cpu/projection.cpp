@@ -44,6 +44,7 @@ void weight_gradients(int64_t tokens, const Rows& x, const Rows& previous_h, con
   do {  // once even without tokens, to write zeros
     const int64_t count = std::min(kChunk, tokens - first);
     for (int64_t n = 0; n < count; ++n) {
+      prefetch(dz[first + n] + gates.first, gates.count);  // the product reads it by columns
       copy(chunk[n], x[first + n], columns.x);
       copy(chunk[n] + columns.x, previous_h[first + n], columns.h);
       chunk[n][columns.x + columns.h] = 1;

@@ -11,6 +11,7 @@
 #include "recurrence.h"
 
 #include "lstm_cell.h"
+#include "pages.h"
 #include "projection.h"
 #include "threads.h"
 
@@ -84,6 +85,12 @@ void forward_group(const IqLstm& call, const Walk& walk, const ForwardWeights& w
       gemm(active, gates, hidden, h, weights.from_h, z.from_row(done), z.from_row(done));
       for (int m = 0; m < active; ++m, ++done) {
         const int64_t row = rows[done];
+        if (step + 1 < walk.length(m)) {
+          const int64_t next = walk.row(m, step + 1);
+          prefetch(y[next], hidden);
+          prefetch(saved_gates[next], gates);
+          prefetch(saved_cells[next], hidden);
+        }
         hook.step(group, m, row, z[done]);
         cell_forward(hidden, z[done], h[m], c[m], y[row], saved_gates[row], saved_cells[row]);
       }
@@ -111,6 +118,14 @@ void backward_group(const IqLstm& call, const Walk& walk, const Rows& w_hh, cons
     int64_t tokens[kBlockRows];
     for (int m = 0; m < active; ++m) {
       const int64_t token = tokens[m] = walk.token(m, step), row = walk.row(m, step);
+      if (step > 1) {
+        const int64_t next = walk.row(m, step - 1);
+        prefetch(saved_gates[next], gates);
+        prefetch(saved_cells[walk.row(m, step - 2)], hidden);
+        prefetch(dy[next], hidden);
+        prefetch(dz[walk.token(m, step - 1)], gates);
+        prefetch(previous_h[token], hidden);
+      }
       const float* previous_cell = step ? saved_cells[walk.row(m, step - 1)] : c0[m];
       float* h = step + 1 < walk.length(m) ? previous_h[walk.token(m, step + 1)] : nullptr;
       cell_backward(hidden, saved_gates[row], saved_cells[row], previous_cell, dy[row], dh[m],
@@ -153,6 +168,7 @@ void recurrence_forward(const IqLstm& call, const Tokens& tokens, const Schedule
   const std::vector<ForwardWeights> weights = pack_forward(call.inputs, threads);
   const Matrix z(threads * kBlockRows, w_hh.rows);
   const Matrix h(threads * size, w_hh.cols), c(threads * size, w_hh.cols);
+  prefer_huge_pages({call.outputs.y, call.saved.gates, call.saved.cells});
 
   parallel_for(threads, schedule.tasks(), [&](int64_t task, int thread) {
     const Group group = schedule.group(task, thread);
@@ -173,6 +189,7 @@ void recurrence_backward(const IqLstm& call, const Tokens& tokens, const Schedul
   const int64_t gates = call.inputs.weights[0].w_hh.rows, hidden = call.inputs.weights[0].w_hh.cols;
   const Matrix w_hh(directions * gates, hidden);
   const Matrix dh(threads * size, hidden), dc(threads * size, hidden);
+  prefer_huge_pages({call.context.scratch[0], call.context.scratch[1], call.d_inputs.x});
 
   parallel_for(threads, directions, [&](int64_t k, int) {
     pack(w_hh.from_row(k * gates), call.inputs.weights[k].w_hh, gates, hidden);

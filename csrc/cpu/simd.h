@@ -81,8 +81,9 @@ IQ_INLINE void copy(float* to, const float* from, int64_t size) {
   for_vectors(size, IQ_VECTOR_BODY(j, n) { store(to + j, from ? load(from + j, n) : Vec{}, n); });
 }
 
+// Asks for every cache line of a row, which may be null.
 IQ_INLINE void prefetch(const float* p, int64_t size) {
-  for (int64_t j = 0; j < size; j += 16) __builtin_prefetch(p + j);
+  for (int64_t j = 0; p && j < size + 15; j += 16) __builtin_prefetch(p + j);
 }
 
 // Both return b when either is NaN.

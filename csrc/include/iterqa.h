@@ -122,5 +122,11 @@ struct IqBestSpans {
   IqBestSpansOutputs outputs;
 };
 
+struct IqDropout {  // CPU only
+  IqContext context;
+  double rate;
+  IqTensor seed, owners, x, y;
+};
+
 // An entry point is `const char* iq_<op>_<pass>(const Iq<Op>*)`. It returns null, or the reason
 // for its failure as a string that is never freed.

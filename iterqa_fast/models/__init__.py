@@ -22,7 +22,7 @@ _PRESETS: dict[str, tuple[Any, Config]] = {
         Iterative,
         IterativeConfig(
             hidden_size=64,
-            dropout=0.2,
+            dropout=0.15,
             dropout_per_text=True,
             match_features=True,
             shared_encoders=True,

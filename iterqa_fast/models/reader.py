@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..ops.attention import attention_rows, weights_of_rows
 from ..ops.checks import Integers, as_lengths, check_positive, check_probability, check_tensor
+from ..ops.dropout import dropout_rows
 from ..ops.layout import Ragged, ragged
 from ..reference.masking import length_mask
 
@@ -91,10 +92,8 @@ class Reader(nn.Module):
         rate = self.config.dropout
         if not (self.training and rate):
             return x
-        if self.config.dropout_per_text:
-            masks = nn.functional.dropout(x.new_ones(at.layout.batch, x.shape[1]), rate)
-            return x * masks.index_select(0, at.owners())
-        return nn.functional.dropout(x, rate)
+        owners = at.owners() if self.config.dropout_per_text else None
+        return dropout_rows(x, rate, owners, at.layout.batch)
 
     def _embed(
         self,

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.checks import Integers, as_lengths, check_positive, check_probability, check_tensor
+from ..ops.dropout import dropout_rows
 from ..ops.layout import Layout, grid
 from ..ops.lstm import lstm_rows
 
@@ -55,8 +56,8 @@ class BiLSTM(nn.Module):
     def on_rows(self, x: Tensor, layout: Layout) -> Tensor:
         """[R, I] -> [R, 2H] in any layout. Internal: the models' way in."""
         for layer in range(self.num_layers):
-            if layer:
-                x = nn.functional.dropout(x, self.dropout, self.training)
+            if layer and self.training:
+                x = dropout_rows(x, self.dropout)
             weights = [[getattr(self, name) for name in names] for names in self._names(layer)]
             x = lstm_rows(x, layout, weights)[0]
         return x

@@ -18,13 +18,14 @@ from .checks import is_symbolic
 
 _library = torch.library.Library("iterqa_fast", "DEF")
 _SCHEMA_TYPES = {int: "SymInt", float: "float", bool: "bool"}
+_LAYOUT_SIZE = len(Layout._fields)
 
 Tensors = Sequence[Tensor | None]
 
 
 def _dense(tensor: Any) -> Any:
     """A tensor as kernels take it: its last dimension dense, its rows anywhere."""
-    if not isinstance(tensor, Tensor) or tensor.stride(-1) == 1:
+    if tensor is None or not isinstance(tensor, Tensor) or tensor.stride()[-1] == 1:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -133,15 +134,12 @@ class FusedOp(Generic[Spec, Inputs, Outputs, Saved]):
         return type(name, (torch.autograd.Function,), methods)
 
     def _unflatten(self, arguments: Sequence[Any]) -> tuple[Any, Any]:
-        values = map(_dense, arguments)
-        inputs = self._inputs._make([next(values) for _ in range(self._input_count)])
-        spec = self._spec._make(
-            [
-                Layout._make([next(values) for _ in Layout._fields]) if is_layout else next(values)
-                for is_layout in self._is_layout
-            ]
-        )
-        return spec, inputs
+        values = [*map(_dense, arguments)]
+        spec, at = [], self._input_count
+        for is_layout in self._is_layout:
+            spec.append(Layout(*values[at : at + _LAYOUT_SIZE]) if is_layout else values[at])
+            at += _LAYOUT_SIZE if is_layout else 1
+        return self._spec(*spec), self._inputs(*values[: self._input_count])
 
     def _forward(self, *flat: Any) -> Tensors:
         """The outputs, then the saved buffers. Without a back end they are only allocated."""

@@ -8,15 +8,16 @@ from iterqa_fast.training.settings import Settings
 
 DEFAULT_MODEL = "iterative"
 
-# Henighan gives the batch size and the clipping. The rate and its decay are ours.
+# Henighan gives the batch size and the clipping. The rate, its decay and the averaging are ours.
 _ITERATIVE = Settings(
     model="iterative",
-    epochs=5,
+    epochs=6,
     batch_size=32,
     learning_rate=0.003,
     schedule="linear",
     flat_share=0.2,
     clip_norm=1.0,
+    average_decay=0.999,
 )
 
 # Hong and Wan's values.
@@ -36,7 +37,7 @@ PRESETS = {
     for settings in (
         _ITERATIVE,
         _ITERATIVE.changed({"model": "single-attention"}),
-        _ITERATIVE.changed({"model": "iterative-plus", "average_decay": 0.999}),
+        _ITERATIVE.changed({"model": "iterative-plus"}),
         _BIDAF.changed({"model": "baseline"}),
         _BIDAF.changed(
             {"model": "match-lstm", "decay_rate": 0.95, "decay_steps": 2500, "clip_norm": 10.0}

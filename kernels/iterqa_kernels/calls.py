@@ -226,3 +226,13 @@ class Nothing(NamedTuple):
 
 
 BestSpansCall = Call[BestSpansSpec, SpanLogits, BestSpansOutputs, Nothing]
+
+
+class DropoutCall(NamedTuple):
+    """The mask is a function of the seed, so backward is the same call on the gradient."""
+
+    rate: float  # above 0 and below 1
+    seed: Tensor  # [1] int64
+    owners: Tensor | None  # [R] int64: rows with one owner share a mask; None for one each
+    x: Tensor  # [R, D]
+    y: Tensor  # [R, D]

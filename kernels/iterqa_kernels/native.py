@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import struct
-from array import array
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -28,12 +27,12 @@ def _append(words: list[int], values: Sequence[Any]) -> None:
     for value in values:
         if value is None:
             words += _ABSENT
-        elif isinstance(value, Tensor):
-            shape = value.shape
-            cols, stride = (shape[1], value.stride(0)) if len(shape) == 2 else (1, 1)
-            words += (value.data_ptr(), shape[0], cols, stride, _DTYPES[value.dtype])
         elif isinstance(value, tuple):
             _append(words, value)
+        elif isinstance(value, Tensor):
+            shape = value.shape
+            cols, stride = (shape[1], value.stride()[0]) if len(shape) == 2 else (1, 1)
+            words += (value.data_ptr(), shape[0], cols, stride, _DTYPES[value.dtype])
         elif isinstance(value, float):
             words += struct.unpack("q", struct.pack("d", value))
         else:
@@ -63,10 +62,10 @@ class Library:
         _append(words, scratch)
         words += _ABSENT * (_SCRATCH_SLOTS - len(scratch))
         _append(words, call)
-        packed = array("q", words)
+        packed = struct.pack(f"{len(words)}q", *words)
         function = getattr(self.symbols, "iq_" + entry)
         function.restype = ctypes.c_char_p
-        failure = function(ctypes.c_void_p(packed.buffer_info()[0]))
+        failure = function(packed)
         if failure:
             raise RuntimeError(f"{entry} failed: {failure.decode()}")
 

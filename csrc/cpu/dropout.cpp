@@ -1,0 +1,62 @@
+// y = x / (1 - rate) where a hash of (seed, row, column) says so, and zero elsewhere.
+//
+// The mask is never stored, and depends on neither the threads nor the instruction set. A task
+// owns a block of rows.
+
+#include <algorithm>
+
+#include "matrix.h"
+#include "pages.h"
+#include "threads.h"
+
+namespace iq::IQ_ISA {
+namespace {
+
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr int64_t kRows = 256;
+
+// The output function of SplitMix64.
+uint64_t row_key(uint64_t seed, uint64_t row) {
+  uint64_t z = seed + row * 0x9e3779b97f4a7c15;
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+  z = (z ^ z >> 27) * 0x94d049bb133111eb;
+  return z ^ z >> 31;
+}
+
+// MurmurHash3's finaliser, with half of the key let in before each multiplication.
+IQ_INLINE Bits hash(Bits columns, uint64_t key) {
+  Bits z = columns + static_cast<uint32_t>(key);
+  z = (z ^ z >> 16) * 0x85ebca6b + static_cast<uint32_t>(key >> 32);
+  z = (z ^ z >> 13) * 0xc2b2ae35;
+  return z ^ z >> 16;
+}
+
+template <int... Lane>
+IQ_INLINE Bits lane_numbers(std::integer_sequence<int, Lane...>) {
+  return Bits{Lane...};
+}
+
+}  // namespace
+
+void dropout_forward(const IqDropout& call) {
+  const int64_t seed = *row_of<const int64_t>(call.seed, 0);
+  const int64_t* owners = row_of<const int64_t>(call.owners, 0);
+  const uint32_t threshold = call.rate * 0x1p32;
+  const float scale = 1 / (1 - call.rate);
+  prefer_huge_pages({call.y});
+  parallel_for(call.context.threads, ceil_div(call.x.rows, kRows), [&](int64_t task, int) {
+    for (int64_t r = task * kRows; r < std::min(call.x.rows, (task + 1) * kRows); ++r) {
+      const uint64_t key = row_key(seed, owners ? owners[r] : r);
+      const float* x = row_of(call.x, r);
+      float* y = row_of(call.y, r);
+      for_vectors(
+          call.x.cols, IQ_VECTOR_BODY(j, n) {
+            const Bits columns = lane_numbers(Lanes{}) + static_cast<uint32_t>(j);
+            store(y + j, hash(columns, key) >= threshold ? load(x + j, n) * scale : Vec{}, n);
+          });
+    }
+  });
+}
+
+}  // namespace iq::IQ_ISA
