@@ -1,6 +1,7 @@
 """The back ends under test, and their comparison with the float64 reference."""
 
 import contextlib
+import os
 import sys
 from dataclasses import dataclass
 from unittest import mock
@@ -13,6 +14,11 @@ from iterqa_fast.ops.backends import KERNELS
 
 TOLERANCE = 2e-5
 HAS_GPU = torch.cuda.is_available()
+# A sanitizer sees the ends of an allocation, which guard zones would put out of a kernel's reach.
+SANITIZED = (
+    "sanitized" in os.environ.get("ITERQA_EMULATOR", "")
+    or "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ
+)
 NEEDS_GPU = (pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU"))
 INTERPRETED = (
     pytest.mark.interpreted,
@@ -62,7 +68,7 @@ def targets_of(op):
 @contextlib.contextmanager
 def guarded_buffers():
     """Buffers from `new_empty` start as NaN, between guard zones that must stay untouched."""
-    guard, poison, zones = 256, 0xFF, []
+    guard, poison, zones = 0 if SANITIZED else 256, 0xFF, []
     new_empty = torch.Tensor.new_empty
 
     def guarded(self, *args, **options):
@@ -70,7 +76,7 @@ def guarded_buffers():
         if plain.nbytes == 0:
             return plain
         raw = torch.full([plain.nbytes + 2 * guard], poison, dtype=torch.uint8, device=plain.device)
-        zones.extend([raw[:guard], raw[-guard:]])
+        zones.extend([raw[:guard], raw[guard + plain.nbytes :]])
         return plain.set_(raw.untyped_storage(), guard // plain.itemsize, plain.shape)
 
     with mock.patch.object(torch.Tensor, "new_empty", guarded):
@@ -151,5 +157,7 @@ def padded(lengths, steps, *width, scale=1.0):
 def far_apart(rows, device):
     """A copy of a few rows [R, D] whose last one starts past element 2³¹ of untouched memory."""
     stride = 2**31 // (len(rows) - 1) + 4
+    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < 20 * 2**30:
+        pytest.skip("needs 20 GB of free GPU memory")
     memory = torch.empty(stride * len(rows), dtype=rows.dtype, device=device)
     return memory.as_strided(rows.shape, (stride, 1)).copy_(rows)

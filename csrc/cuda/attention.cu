@@ -101,7 +101,7 @@ IQ_EXPORT Failure iq_attention_refusal(const Sizes* sizes) {
   if (sizes->size[0] > kMaxWidth) {
     return fail("it takes widths up to %d; got %ld", kMaxWidth, long(sizes->size[0]));
   }
-  return refusal(sizes->context, attention_forward<Quad<float, true>>, kMaxSharedBytes);
+  return refusal(*sizes, "width", attention_forward<Quad<float, true>>, kMaxSharedBytes);
 }
 
 IQ_EXPORT Failure iq_attention_forward(const IqAttention* call) {

@@ -46,6 +46,10 @@ struct AttentionArguments {
   Side sides[2];  // q first, since its blocks usually take the longest
   float scale;
   int quads[2];  // the width of each accumulator, in fours
+
+  IQ_DEVICE unsigned q_blocks() const {
+    return sides[0].layout.batch * sides[0].blocks_per_example;
+  }
 };
 
 // A warp's shared memory. Its accumulators follow.
@@ -59,16 +63,16 @@ struct alignas(16) WarpState {
   }
 };
 
-// What a warp works on, and where its team keeps its sums.
+// What a warp works on, and where its team keeps its sums. The side is a compile-time constant,
+// so that its pointers and strides stay in constant memory and take no registers.
+template <bool kOwnsP>
 struct Assignment {
   const AttentionArguments& arguments;
-  const unsigned q_blocks = arguments.sides[0].layout.batch * arguments.sides[0].blocks_per_example;
-  const bool owns_p = blockIdx.x >= q_blocks;
-  const Side& own = arguments.sides[owns_p];
-  const Side& other = arguments.sides[!owns_p];
-  const unsigned block = blockIdx.x - (owns_p ? q_blocks : 0);
-  const Sequence own_sequence{own.layout, block / own.blocks_per_example};
-  const Sequence other_sequence{other.layout, block / own.blocks_per_example};
+  const Side& own = arguments.sides[kOwnsP];
+  const Side& other = arguments.sides[!kOwnsP];
+  const unsigned block = blockIdx.x - (kOwnsP ? arguments.q_blocks() : 0);
+  const int example = block / own.blocks_per_example;
+  const Text own_text{own.layout, example}, other_text{other.layout, example};
   const int member = warp_index() % own.team;
 
   IQ_DEVICE WarpState& state(int of_member) const {
@@ -87,12 +91,12 @@ struct Assignment {
   template <class Accumulate, class Finish>
   IQ_DEVICE void for_own_tokens(Accumulate accumulate, Finish finish) const {
     const int per_block = warp_count() / own.team * kOwn;
-    const int extent = own_sequence.extent;
+    const int extent = own_text.extent;
 #pragma unroll 1
     for (int start = block % own.blocks_per_example * per_block; start < extent;
          start += own.blocks_per_example * per_block) {
       const int first = start + warp_index() / own.team * kOwn;
-      const Tokens<kOwn> tokens(own_sequence, first);
+      const Tokens<kOwn> tokens(own_text, first);
       accumulate(tokens, first);
       __syncthreads();
 #pragma unroll 1
@@ -105,14 +109,14 @@ struct Assignment {
   template <class Io, class Body>
   IQ_DEVICE void for_tiles(const Tokens<kOwn>& tokens, Body body) const {
     const float own_bias = tokens.get(own.bias, own_slot(), 0.0f);
-    const int length = tokens.real ? other_sequence.length : 0;
+    const int length = tokens.real ? other_text.length : 0;
 #pragma unroll 1
     for (int first = member * kOthers; first < length; first += own.team * kOthers) {
-      const Tokens<kOthers> others(other_sequence, first);
+      const Tokens<kOthers> others(other_text, first);
       if (!others.real) continue;
       const float bias = own_bias + others.get(other.bias, other_slot(), 0.0f);
-      const float dot = tile_dot<Io>(tokens, own.keys, others, other.keys);
-      body(others, first + other_slot(), fmaf(arguments.scale, dot, bias));
+      const float product = tile_dot<Io>(tokens, own.keys, others, other.keys);
+      body(others, first + other_slot(), fmaf(arguments.scale, product, bias));
     }
   }
 };
@@ -137,10 +141,9 @@ IQ_DEVICE float4 read_quad(const IqTensor& tensor, int64_t row, int column) {
   return Io::load(row_of<typename Io::Element>(tensor, row) + column, tensor.cols - column);
 }
 
-template <class Io>
-__global__ void __launch_bounds__(kMaxAttentionWarps* kWarp, 2)
-    attention_forward(const __grid_constant__ AttentionArguments arguments) {
-  const Assignment job{arguments};
+template <class Io, bool kOwnsP>
+IQ_DEVICE void side_forward(const AttentionArguments& arguments) {
+  const Assignment<kOwnsP> job{arguments};
   const Side& own = job.own;
 
   const auto accumulate = [&](const Tokens<kOwn>& tokens, int) {
@@ -150,7 +153,7 @@ __global__ void __launch_bounds__(kMaxAttentionWarps* kWarp, 2)
     float maximum = -INFINITY;           // over the own token's eight lanes
     float sum = 0.0f, best = -INFINITY;  // over this lane's tokens alone
     int argmax = INT_MAX;
-    job.for_tiles<Io>(tokens, [&](const Tokens<kOthers>& others, int j, float score) {
+    job.template for_tiles<Io>(tokens, [&](const Tokens<kOthers>& others, int j, float score) {
       if (!others.is_real(other_slot())) score = -INFINITY;
       if (score > best) best = score, argmax = j;
       const float previous = maximum;
@@ -237,10 +240,9 @@ struct Softmax {
   IQ_DEVICE float from_maximum(int token) const { return token == argmax ? d_maximum : 0.0f; }
 };
 
-template <class Io>
-__global__ void __launch_bounds__(kMaxAttentionWarps* kWarp, 2)
-    attention_backward(const __grid_constant__ AttentionArguments arguments) {
-  const Assignment job{arguments};
+template <class Io, bool kOwnsP>
+IQ_DEVICE void side_backward(const AttentionArguments& arguments) {
+  const Assignment<kOwnsP> job{arguments};
   const Side& own = job.own;
   const Side& other = job.other;
 
@@ -250,7 +252,7 @@ __global__ void __launch_bounds__(kMaxAttentionWarps* kWarp, 2)
     job.sums(job.member, 1).clear();
     const Softmax mine = Softmax::of<Io>(own, tokens, own_slot());
     float d_bias = 0.0f;
-    job.for_tiles<Io>(tokens, [&](const Tokens<kOthers>& others, int j, float score) {
+    job.template for_tiles<Io>(tokens, [&](const Tokens<kOthers>& others, int j, float score) {
       const bool is_real = tokens.is_real(own_slot()) && others.is_real(other_slot());
       if (!is_real) score = -INFINITY;
       float d_score = mine.from_maximum(j);
@@ -297,6 +299,21 @@ __global__ void __launch_bounds__(kMaxAttentionWarps* kWarp, 2)
     *row_of<float>(own.d_bias, tokens.row(k)) = tokens.is_real(k) ? d_bias : 0.0f;
   };
   job.for_own_tokens(accumulate, finish);
+}
+
+template <class Io>
+__global__ void __launch_bounds__(kMaxAttentionWarps* kWarp, 2)
+    attention_forward(const __grid_constant__ AttentionArguments arguments) {
+  if (blockIdx.x < arguments.q_blocks()) return side_forward<Io, false>(arguments);
+  side_forward<Io, true>(arguments);
+}
+
+// Reading an element at a time takes more registers than two blocks on a multiprocessor leave.
+template <class Io>
+__global__ void __launch_bounds__(kMaxAttentionWarps* kWarp, Io::kIsWide ? 2 : 1)
+    attention_backward(const __grid_constant__ AttentionArguments arguments) {
+  if (blockIdx.x < arguments.q_blocks()) return side_backward<Io, false>(arguments);
+  side_backward<Io, true>(arguments);
 }
 
 }  // namespace iq

@@ -1,6 +1,6 @@
 // What one warp does with a tile of attention: four of its own tokens against eight others.
 //
-// Lanes lie along the width, four columns each, in panels of 128 columns. A product over the width
+// Lanes lie along the width, four columns each, in panels of 128 columns. A product over a panel
 // leaves 32 partial sums in every lane, and a butterfly turns them into one whole sum a lane:
 //
 //   lane = 8 * own token + other token
@@ -27,6 +27,7 @@ IQ_DEVICE int other_slot() { return lane_index() % kOthers; }
 template <class T, bool kWide>
 struct Quad {
   using Element = T;
+  static constexpr bool kIsWide = kWide;
   struct alignas(4 * sizeof(T)) Vector {
     T x, y, z, w;
   };
@@ -67,20 +68,35 @@ struct Quad {
   using Bits = std::conditional_t<sizeof(T) == 4, float4, uint2>;
 };
 
-// kCount consecutive tokens of a sequence.
+// A `Sequence` in three registers. Rows are counted in 32 bits, and elements in 64.
+struct Text {
+  const IqLayout& layout;
+  uint32_t first_row;
+  int length, extent;
+
+  IQ_DEVICE Text(const IqLayout& layout, int b) : layout(layout) {
+    const Sequence sequence(layout, b);
+    first_row = sequence.first;
+    length = sequence.length;
+    extent = sequence.extent;
+  }
+};
+
+// kCount consecutive tokens of a text.
 template <int kCount>
 struct Tokens {
-  int64_t first_row, step_stride;
+  uint32_t step_stride, first_row;
   unsigned real;  // bit k: whether token k is real
 
-  IQ_DEVICE Tokens(const Sequence& sequence, int64_t first)
-      : first_row(sequence.first + first * sequence.step_stride),
-        step_stride(sequence.step_stride) {
-    const bool is_real = sequence.is_real(first + lane_index() % kCount);
+  IQ_DEVICE Tokens(const Text& text, int first)
+      : step_stride(text.layout.step_stride), first_row(text.first_row + first * step_stride) {
+    const int k = lane_index() % kCount;
+    const uint8_t* const mask = row_of<const uint8_t>(text.layout.mask, 0);
+    const bool is_real = first + k < text.length && (!mask || mask[row(k)]);
     real = __ballot_sync(kAllLanes, is_real) & ((1u << kCount) - 1);
   }
 
-  IQ_DEVICE int64_t row(int k) const { return first_row + k * step_stride; }
+  IQ_DEVICE uint32_t row(int k) const { return first_row + k * step_stride; }
   IQ_DEVICE bool is_real(int k) const { return real >> k & 1; }
 
   // Token k's element of a float32 or int32 tensor; `absent` for padding or without a tensor.
@@ -95,11 +111,10 @@ struct Tokens {
                       int flip = 0) const {
     const int column = panel + 4 * lane_index();
     const int count = tensor.cols - column;
-    const auto* const first = row_of<typename Io::Element>(tensor, first_row) + column;
-    const int64_t stride = step_stride * tensor.stride;
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
-      rows[k] = Io::load(first + (k ^ flip) * stride, is_real(k ^ flip) ? count : 0);
+      const auto* const source = row_of<typename Io::Element>(tensor, row(k ^ flip)) + column;
+      rows[k] = Io::load(source, is_real(k ^ flip) ? count : 0);
     }
   }
 };
@@ -123,25 +138,20 @@ IQ_DEVICE float fold_others(float (&sums)[kOthers]) {
 template <class Io>
 IQ_DEVICE float tile_dot(const Tokens<kOwn>& own, const IqTensor& mine,
                          const Tokens<kOthers>& others, const IqTensor& theirs) {
-  float sums[kOwn][kOthers] = {};
+  float sums[kOthers] = {};
 #pragma unroll 1
   for (int panel = 0; panel < int(mine.cols); panel += kPanel) {
     float4 a[kOwn], b[kOthers];
-    own.load<Io>(mine, panel, a, own_slot());  // so that every lane keeps sums[0]
+    own.load<Io>(mine, panel, a, own_slot());  // so that every lane keeps the sums of a[0]
     others.load<Io>(theirs, panel, b);
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-#pragma unroll
-      for (int j = 0; j < kOthers; ++j) sums[i][j] = add_dot(sums[i][j], a[i], b[j]);
+    for (int j = 0; j < kOthers; ++j) {
+      const float kept = dot(a[0], b[j]) + IQ_FROM_LANE_XOR(dot(a[2], b[j]), 2 * kOthers);
+      const float sent = dot(a[1], b[j]) + IQ_FROM_LANE_XOR(dot(a[3], b[j]), 2 * kOthers);
+      sums[j] += kept + IQ_FROM_LANE_XOR(sent, kOthers);
     }
   }
-#pragma unroll
-  for (int j = 0; j < kOthers; ++j) {
-    sums[0][j] += IQ_FROM_LANE_XOR(sums[2][j], 2 * kOthers);
-    sums[1][j] += IQ_FROM_LANE_XOR(sums[3][j], 2 * kOthers);
-    sums[0][j] += IQ_FROM_LANE_XOR(sums[1][j], kOthers);
-  }
-  return fold_others(sums[0]);
+  return fold_others(sums);
 }
 
 // Token `slot`'s row of `left` dotted with its row of `right`. It adds in tile_dot's order, so a
@@ -156,12 +166,11 @@ IQ_DEVICE float row_dot(const Tokens<kCount>& tokens, const IqTensor& left, cons
     tokens.template load<Io>(left, panel, a);
     tokens.template load<Io>(right, panel, b);
 #pragma unroll
-    for (int k = 0; k < kCount; ++k) sums[k] = add_dot(sums[k], a[k], b[k]);
-  }
-#pragma unroll
-  for (int k = 0; k < kCount; ++k) {
-    sums[k] += IQ_FROM_LANE_XOR(sums[k], 2 * kOthers);
-    sums[k] += IQ_FROM_LANE_XOR(sums[k], kOthers);
+    for (int k = 0; k < kCount; ++k) {
+      float part = dot(a[k], b[k]);
+      part += IQ_FROM_LANE_XOR(part, 2 * kOthers);
+      sums[k] += part + IQ_FROM_LANE_XOR(part, kOthers);
+    }
   }
   return __shfl_sync(kAllLanes, fold_others(sums), slot);
 }

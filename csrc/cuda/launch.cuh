@@ -35,22 +35,33 @@ inline Failure enter(const IqContext& context) {
   return current == context.device ? nullptr : check(cudaSetDevice(context.device));
 }
 
-// The most shared memory that a block can opt in to; a failure if `needed` bytes are more.
-inline Failure shared_limit(const IqContext& context, size_t needed, int* limit) {
-  const auto attribute = cudaDevAttrMaxSharedMemoryPerBlockOptin;
-  IQ_TRY(check(cudaDeviceGetAttribute(limit, attribute, context.device)));
-  if (needed <= size_t(*limit)) return nullptr;
-  return fail("this size needs %zu bytes of shared memory, and the GPU has %d", needed, *limit);
-}
-
-// Why the device cannot run a kernel: no driver, no code for it, or too little shared memory.
+// The most dynamic shared memory that a kernel can opt in to on the current device.
 template <class Arguments>
-Failure refusal(const IqContext& context, void (*kernel)(Arguments), size_t shared_bytes) {
-  IQ_TRY(enter(context));
+Failure shared_limit(const IqContext& context, void (*kernel)(Arguments), int* limit) {
   cudaFuncAttributes attributes;
   IQ_TRY(check(cudaFuncGetAttributes(&attributes, kernel)));
+  const auto per_block = cudaDevAttrMaxSharedMemoryPerBlockOptin;
+  IQ_TRY(check(cudaDeviceGetAttribute(limit, per_block, context.device)));
+  *limit -= attributes.sharedSizeBytes;
+  return nullptr;
+}
+
+// What an `iq_<op>_refusal` entry point takes: the sizes that the op's `refusal` gets.
+struct Sizes {
+  IqContext context;
+  int64_t size[2];
+};
+
+// Why the device cannot run a kernel: no driver, no code for it, or too little shared memory.
+// `name` is that of the first size.
+template <class Arguments>
+Failure refusal(const Sizes& sizes, const char* name, void (*kernel)(Arguments), int shared_bytes) {
+  IQ_TRY(enter(sizes.context));
   int limit;
-  return shared_limit(context, shared_bytes, &limit);
+  IQ_TRY(shared_limit(sizes.context, kernel, &limit));
+  if (shared_bytes <= limit) return nullptr;
+  return fail("%s %ld needs %d bytes of shared memory, and the GPU has %d", name,
+              long(sizes.size[0]), shared_bytes, limit);
 }
 
 template <class Arguments>
@@ -61,9 +72,10 @@ Failure launch(const IqContext& context, void (*kernel)(Arguments), int64_t bloc
   if (blocks > INT_MAX) return fail("the batch needs %ld blocks; split it", long(blocks));
   IQ_TRY(enter(context));
   if (shared_bytes > 48 * 1024) {
-    // Always the whole limit, so that no thread lowers it under another's launch.
+    // This holds for one device. It is always the whole limit, so that no thread lowers it under
+    // another's launch.
     int limit;
-    IQ_TRY(shared_limit(context, shared_bytes, &limit));
+    IQ_TRY(shared_limit(context, kernel, &limit));
     IQ_TRY(check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit)));
   }
   cudaLaunchConfig_t config = {};
@@ -100,11 +112,5 @@ Failure with_first_fit(int64_t hidden, Body body) {
     return fail("it takes hidden sizes up to %d; got %ld", Shape::kUnits, long(hidden));
   }
 }
-
-// What an `iq_<op>_refusal` entry point takes: the sizes that the op's `refusal` gets.
-struct Sizes {
-  IqContext context;
-  int64_t size[2];
-};
 
 }  // namespace iq

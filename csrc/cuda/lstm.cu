@@ -48,7 +48,7 @@ IQ_EXPORT Failure iq_lstm_refusal(const Sizes* sizes) {
   return with_shape(sizes->size[0], [&](auto shape) {
     using Shape = decltype(shape);
     static_assert(sizeof(typename Shape::BackwardShared) >= sizeof(typename Shape::ForwardShared));
-    return refusal(sizes->context, lstm_backward<float, Shape>,
+    return refusal(*sizes, "hidden size", lstm_backward<float, Shape>,
                    sizeof(typename Shape::BackwardShared));
   });
 }

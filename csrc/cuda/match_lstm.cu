@@ -14,7 +14,7 @@ Failure with_shape(int64_t hidden, int64_t question, Body body) {
     return fail("it takes questions of up to %d tokens; got %ld", kMaxQuestion, long(question));
   }
   return with_first_fit<MatchShape<32>, MatchShape<64>, MatchShape<96, 24, 2>,
-                        MatchShape<120, 18, 0>, MatchShape<128, 18, 0>>(hidden, body);
+                        MatchShape<120, 18, 0>, MatchShape<128, 17, 0>>(hidden, body);
 }
 
 template <class Body>
@@ -52,7 +52,7 @@ IQ_EXPORT Failure iq_match_lstm_refusal(const Sizes* sizes) {
     using Shape = decltype(shape);
     static_assert(sizeof(typename Shape::BackwardShared) >= sizeof(typename Shape::ForwardShared));
     static_assert(Shape::kThreads <= kMaxQuestion, "every thread writes an element of alpha");
-    return refusal(sizes->context, match_lstm_backward<float, Shape>,
+    return refusal(*sizes, "hidden size", match_lstm_backward<float, Shape>,
                    sizeof(typename Shape::BackwardShared));
   });
 }

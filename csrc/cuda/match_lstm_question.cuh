@@ -37,8 +37,9 @@ IQ_DEVICE void sum_over_passage(const Sequence& passage, const Column<float>& we
       const float* const row_weights = weights.at(row);
       x[t] = source.load_if(is_real, row);
 #pragma unroll
-      for (int k = 0; k < kQuestionTile; ++k)
+      for (int k = 0; k < kQuestionTile; ++k) {
         weight[t][k] = is_real && k < count ? row_weights[k] : 0;
+      }
     }
 #pragma unroll
     for (int t = 0; t < kInFlight; ++t) {
@@ -85,8 +86,8 @@ __global__ void __launch_bounds__(kQuestionThreads)
   }
 #pragma unroll
   for (int k = 0; k < kQuestionTile; ++k) {
-    if (k < count)
-      store(row_of<T>(arguments.d_v, question.row(first + k)) + column, scale * sums[k]);
+    if (k >= count) break;
+    store(row_of<T>(arguments.d_v, question.row(first + k)) + column, scale * sums[k]);
   }
 }
 

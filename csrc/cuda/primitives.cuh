@@ -118,4 +118,6 @@ IQ_DEVICE float add_dot(float sum, const float4& a, const float4& b) {
   return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
 }
 
+IQ_DEVICE float dot(const float4& a, const float4& b) { return add_dot(0.0f, a, b); }
+
 }  // namespace iq

@@ -8,19 +8,18 @@
 
 namespace iq {
 
-// One column of a matrix. Only a caller's gradient can have rows 4 GB apart, and a wider Stride.
+// One column of a matrix. Only a caller's gradient can have rows far enough apart to need
+// a wider Stride.
 template <class T, class Stride = uint32_t>
 struct Column {
-  char* const first;
+  T* const data;
   const Stride stride;
+  const uint32_t column;
 
-  IQ_DEVICE Column(const IqTensor& tensor, int64_t column)
-      : first(static_cast<char*>(tensor.data) + column * sizeof(T)),
-        stride(tensor.stride * sizeof(T)) {}
+  IQ_DEVICE Column(const IqTensor& tensor, uint32_t column)
+      : data(row_of<T>(tensor, 0)), stride(tensor.stride), column(column) {}
 
-  IQ_DEVICE T* at(uint32_t row) const {
-    return reinterpret_cast<T*>(first + uint64_t(row) * stride);
-  }
+  IQ_DEVICE T* at(uint32_t row) const { return data + (uint64_t(row) * stride + column); }
 
   IQ_DEVICE T load_if(bool condition, uint32_t row) const {
     const T* const source = at(row);

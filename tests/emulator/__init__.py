@@ -8,7 +8,10 @@ import contextlib
 import ctypes
 import functools
 import os
+import shutil
 from unittest import mock
+
+import pytest
 
 from iterqa_kernels import native
 from iterqa_kernels.cuda import runtime
@@ -29,6 +32,8 @@ class Gpu(ctypes.Structure):
 
 @functools.cache
 def library():
+    if not shutil.which(build.COMPILER):
+        pytest.skip(f"the emulator needs {build.COMPILER}")
     sanitized = "sanitized" in os.environ.get("ITERQA_EMULATOR", "")
     return native.Library(build.library(sanitized))
 
@@ -38,16 +43,16 @@ class _EmulatedRuntime(runtime.Runtime):
 
     def __init__(self, device, stream):
         super().__init__()
-        self._device, self._stream = device, stream
+        self.device, self.stream = device, stream
 
     def library(self):
         return library()
 
     def index(self, device):
-        return self._device
+        return self.device
 
     def call(self, library, index, entry, arguments):
-        library.run(entry, arguments, device=index, stream=self._stream)
+        library.run(entry, arguments, device=index, stream=self.stream)
 
 
 @contextlib.contextmanager
@@ -60,6 +65,7 @@ def activate(*, reverse=None, architecture="sm_90", device=0, stream=0):
     pointer = find()
     previous = Gpu.from_buffer_copy(pointer.contents)
     pointer[0] = Gpu(reverse, SHARED_LIMITS[architecture], devices=2)
+    library().symbols.forget_opt_ins()
     try:
         with mock.patch.object(runtime, "active", _EmulatedRuntime(device, stream)):
             yield pointer.contents

@@ -44,6 +44,7 @@ IQ_EXPORT Failure iq_rotate(const Faulty* call) {
   if (call->opt_in) {
     return launch(call->context, rotate, call->blocks, call->threads, call->shared_bytes, *call);
   }
+  IQ_TRY(enter(call->context));
   const cudaLaunchConfig_t config = {dim3(call->blocks), dim3(call->threads),
                                      size_t(call->shared_bytes), nullptr};
   return check(cudaLaunchKernelEx(&config, rotate, *call));

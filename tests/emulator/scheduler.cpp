@@ -46,7 +46,7 @@ struct Fiber {
 };
 
 std::mutex one_launch;
-std::map<const void*, int> allowed_shared;
+std::map<std::pair<int, const void*>, int> allowed_shared;  // by device and kernel
 Fiber fibers[kMaxThreads];
 void* scheduler[5];
 uint32_t given[kLanes], exchanged[kLanes];
@@ -154,9 +154,12 @@ cudaError_t check_launch(const cudaLaunchConfig_t& config, const void* kernel) {
   if (block.x % kLanes || block.y * block.z != 1 || grid.y * grid.z != 1) {
     return fail("%s", "only whole warps in one dimension are emulated");
   }
-  const auto opted_in = allowed_shared.find(kernel);
+  const auto opted_in = allowed_shared.find({current_device, kernel});
   const int limit = opted_in == allowed_shared.end() ? kSharedWithoutOptIn : opted_in->second;
-  if (config.dynamicSmemBytes <= size_t(min(limit, gpu.shared_limit))) return cudaSuccess;
+  if (config.dynamicSmemBytes > size_t(gpu.shared_limit)) {
+    return fail("%zu bytes of shared memory are too many", config.dynamicSmemBytes);
+  }
+  if (config.dynamicSmemBytes <= size_t(limit)) return cudaSuccess;
   return fail("%zu bytes of shared memory, without opting in", config.dynamicSmemBytes);
 }
 
@@ -177,7 +180,7 @@ const uint32_t* exchange(unsigned mask, uint32_t bits, Site site) {
 cudaError_t allow_shared(const void* kernel, int bytes) {
   const std::lock_guard lock(one_launch);
   if (bytes > gpu.shared_limit) return fail("%d bytes of shared memory are too many", bytes);
-  allowed_shared[kernel] = bytes;
+  allowed_shared[{current_device, kernel}] = bytes;
   return cudaSuccess;
 }
 
@@ -202,6 +205,11 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const v
 }
 
 EXPORT Gpu* emulated_gpu() { return &gpu; }
+
+EXPORT void forget_opt_ins() {
+  const std::lock_guard lock(one_launch);
+  allowed_shared.clear();
+}
 
 // What -fsanitize=alignment calls for a misaligned access. Its data starts with a file and a line.
 extern "C" void __ubsan_handle_type_mismatch_v1_abort(const Site* site, void* address) {

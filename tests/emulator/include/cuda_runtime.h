@@ -32,7 +32,9 @@ using cudaStream_t = struct Stream*;
 enum cudaError_t { cudaSuccess, cudaErrorEmulated };
 enum cudaDeviceAttr { cudaDevAttrMaxSharedMemoryPerBlockOptin };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
-struct cudaFuncAttributes {};
+struct cudaFuncAttributes {
+  size_t sharedSizeBytes = 0;  // static shared memory, which no kernel has
+};
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   size_t dynamicSmemBytes;
@@ -133,8 +135,16 @@ namespace iq {
 
 inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? 0.0f : x; }
 
+// Off by up to `ulps` in the last place, as the GPU's approximations are. Zero, infinity and
+// powers of two stay exact.
+inline float approximate(float exact, int ulps) {
+  const uint32_t bits = emulator::reinterpret<uint32_t>(exact);
+  if (exact != exact || bits << 9 == 0) return exact;
+  return emulator::reinterpret<float>(bits + (bits * 2654435761u >> 16) % (2 * ulps + 1) - ulps);
+}
+
 inline void* shared_memory() { return emulator::shared; }
-inline float fast_exp2(float x) { return flushed(exp2f(x)); }
-inline float fast_reciprocal(float x) { return flushed(1.0f / flushed(x)); }
+inline float fast_exp2(float x) { return approximate(flushed(exp2f(x)), 2); }
+inline float fast_reciprocal(float x) { return approximate(flushed(1.0f / flushed(x)), 1); }
 
 }  // namespace iq

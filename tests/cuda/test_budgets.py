@@ -1,0 +1,74 @@
+"""What nvcc made of the kernels. test_limits.py checks their dynamic shared memory."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+
+from iterqa_kernels import native
+from tests.cuda import binary
+
+pytestmark = pytest.mark.compiled
+
+both_architectures = pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+
+
+@both_architectures
+def test_every_kernel_ships_as_machine_code_and_as_ptx(architecture):
+    entries = set(re.findall(r"\.entry (\w+)", binary.ptx()))
+    assert set(binary.resources(architecture)) == entries
+    sources = "".join(path.read_text() for path in binary.ROOT.glob("csrc/cuda/*"))
+    kernels = re.findall(r"__global__ void __launch_bounds__\(.*?\)\s+(\w+)\(", sources)
+    assert len(kernels) == sources.count("__global__") > 0
+    assert all(any(f"{len(name)}{name}" in entry for entry in entries) for name in kernels)
+
+
+@both_architectures
+def test_no_spills_and_no_stack_frame(architecture):
+    usage = binary.resources(architecture)
+    assert {name: use for name, use in usage.items() if use["STACK"] or use["LOCAL"]} == {}
+
+
+@both_architectures
+def test_no_static_shared_memory(architecture):
+    """So the emulator sees all that a kernel takes. sm_90 lists the driver's own kilobyte."""
+    reserved = 1024 if architecture == "sm_90" else 0
+    assert max(use["SHARED"] for use in binary.resources(architecture).values()) <= reserved
+
+
+def test_no_tf32_no_atomics_and_no_doubles():
+    instructions = set(re.findall(r"^\s*(?:@!?%\w+ )?([a-z]\w*\.[\w.]+)", binary.ptx(), re.M))
+    assert "fma.rn.f32" in instructions
+    unwanted = re.compile(r"tf32|^atom\.|^red\.|^(fma|add|sub|mul|div).*f64")
+    assert list(filter(unwanted.search, instructions)) == []
+
+
+def test_the_library_needs_neither_torch_nor_a_shared_cuda_runtime():
+    needed = subprocess.check_output(["ldd", binary.library()], text=True)
+    assert "libc.so" in needed
+    assert not re.search(r"lib(cuda|torch|c10|python)", needed)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_without_a_gpu_the_library_loads_and_gives_a_reason():
+    with pytest.raises(RuntimeError, match=r"lstm_refusal failed: .*(driver|device)"):
+        native.Library(binary.library()).run("lstm_refusal", (50, 0), device=1000)
+
+
+@both_architectures
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize("units", binary.DOCUMENTED_UNITS)
+def test_an_lstm_step_has_one_barrier_and_reads_no_weights_from_memory(
+    architecture, direction, units
+):
+    opcodes = binary.lstm_step(architecture, direction, units).opcodes
+    assert opcodes["BAR"] == 1
+    assert units <= opcodes["FFMA"] <= units + 10
+    assert opcodes["LDG"] + opcodes["LD"] == (1 if direction == "forward" else 3)
+
+
+def test_the_documented_step_is_the_compiled_one():
+    if ".version 9.0\n" not in binary.ptx():
+        pytest.skip("the documented figures are those of nvcc 13.0")
+    assert binary.table() in (binary.ROOT / "docs" / "cuda.md").read_text()
