@@ -18,7 +18,9 @@ class PackedBiLSTM(torch.nn.Module):
     def __init__(self, ours: iq.nn.BiLSTM) -> None:
         super().__init__()
         sizes = (ours.input_size, ours.hidden_size, ours.num_layers)
-        self.lstm = torch.nn.LSTM(*sizes, batch_first=True, dropout=ours.dropout, bidirectional=True)
+        self.lstm = torch.nn.LSTM(
+            *sizes, batch_first=True, dropout=ours.dropout, bidirectional=True
+        )
         self.lstm.to(ours.weight_ih_l0).load_state_dict(ours.state_dict())
         for own, original in zip(self.lstm.parameters(), ours.parameters()):
             own.requires_grad_(original.requires_grad)
@@ -86,7 +88,11 @@ def onnx_bilstm(ours: iq.nn.BiLSTM) -> Callable[[Tensor, Tensor], Tensor]:
         suffixes = ("", "_reverse")
         return torch.stack([torch.cat([of(f"{k}_l0{s}") for k in kinds]) for s in suffixes])
 
-    weights = {"w": stacked("weight_ih"), "r": stacked("weight_hh"), "b": stacked("bias_ih", "bias_hh")}
+    weights = {
+        "w": stacked("weight_ih"),
+        "r": stacked("weight_hh"),
+        "b": stacked("bias_ih", "bias_hh"),
+    }
     options = {"direction": "bidirectional", "hidden_size": ours.hidden_size}
     graph = helper.make_graph(
         [helper.make_node("LSTM", ["x", *weights, "lengths"], ["y"], **options)],

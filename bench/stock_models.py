@@ -34,7 +34,9 @@ class StockModel(nn.Module):
         self, p_ids: Tensor, p_lengths: Tensor, q_ids: Tensor, q_lengths: Tensor
     ) -> tuple[Tensor, ...]:
         at_p, at_q = Text(p_ids, p_lengths), Text(q_ids, q_lengths)
-        p, q = (self.drop(nn.functional.embedding(ids, self.parts.vectors)) for ids in (p_ids, q_ids))
+        p, q = (
+            self.drop(nn.functional.embedding(ids, self.parts.vectors)) for ids in (p_ids, q_ids)
+        )
         if self.parts.config.match_features:
             real = at_p.mask[:, :, None] & at_q.mask[:, None]
             same = (p_ids[:, :, None] == q_ids[:, None]) & real
@@ -47,7 +49,9 @@ class StockModel(nn.Module):
     def drop(self, x: Tensor) -> Tensor:
         config = self.parts.config
         if config.dropout and config.dropout_per_text:
-            return x * nn.functional.dropout(torch.ones_like(x[:, :1]), config.dropout, self.training)
+            return x * nn.functional.dropout(
+                torch.ones_like(x[:, :1]), config.dropout, self.training
+            )
         return nn.functional.dropout(x, config.dropout, self.training)
 
     def join(self, p: Tensor, q: Tensor, at_q: Text) -> Tensor:

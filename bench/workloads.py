@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,13 +17,19 @@ class Size:
     inputs: int = 200
     hidden: int = 50
     dtype: torch.dtype = torch.float32
+    threads: int | None = None  # by default, torch's choice
+    model: str = ""
 
     def but(self, **changes: object) -> "Size":
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
     def __str__(self) -> str:
-        dtype = str(self.dtype).removeprefix("torch.")
-        return f"b{self.batch}-t{self.length or 'squad'}-{self.inputs}x{self.hidden}-{dtype}"
+        shape = f"b{self.batch}-t{self.length or 'squad'}-{self.inputs}x{self.hidden}"
+        parts = (self.model, shape, self.as_json()["dtype"], self.threads and f"j{self.threads}")
+        return "-".join(filter(None, parts))
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {"dtype": str(self.dtype).removeprefix("torch.")}
 
     def lengths(self) -> tuple[Tensor, Tensor]:
         """The passages' and the questions', on the host."""
@@ -52,6 +59,8 @@ def random_rows(lengths: Tensor, width: int, device: torch.device, dtype: torch.
 
 STANDARD = Size()
 WIDE = Size(inputs=240, hidden=120)
+MATCH = WIDE.but(batch=20)
+ONE_PASSAGE = Size(batch=1, length=140)
 
 
 def sweep(
@@ -59,7 +68,7 @@ def sweep(
 ) -> list[Size]:
     """Sizes that differ from `base` in one thing. `depth` is "quick", "default" or "full".
 
-    Work that is not `light` takes seconds a call in its peers, and is swept only in full.
+    Work that is not `light` takes its peers seconds, so only "full" has large sizes of it.
     """
     sizes = [base]
     if on_gpu:
@@ -71,7 +80,7 @@ def sweep(
     elif light:
         lengths, batches = [30, 300, 3000], [1, 8, 256]
     else:
-        lengths, batches, hidden = [30], [1], ()
+        lengths, batches = [30], [1]
     sizes += [base.but(length=length) for length in lengths]
     sizes += [base.but(batch=batch) for batch in batches]
     sizes += [base.but(inputs=2 * width, hidden=width) for width in hidden]

@@ -1,0 +1,175 @@
+"""Checks a contender's result, measures its peak memory, then times it."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+from torch import Tensor
+
+import iterqa_fast as iq
+
+from .workloads import Size
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+OURS = ("cuda", "triton") if ON_GPU else ("cpu",)
+
+_SECONDS_PER_CASE = 0.2 if ON_GPU else 0.7
+_TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_TF32_TOLERANCE = _TOLERANCES[torch.float16]  # it has as many bits
+
+
+class Case(NamedTuple):
+    """One contender, ready to do one piece of work."""
+
+    run: Callable[[], Any]
+    results: Callable[[], Sequence[Tensor]]  # all contenders must agree on these
+    flops: float = 0  # of the matrix products, over real tokens
+    capturable: bool = True
+    backend: str = "auto"
+
+
+class Work(NamedTuple):
+    """`build(contender, size)` gives the same weights and inputs to every contender."""
+
+    name: str
+    build: Callable[[str, Size], Case]
+    peer: str  # ours are checked against this one, and the peers against the first of ours
+    ours: Sequence[str] = OURS
+
+
+def backend_of(contender: str) -> str:
+    return contender if contender in OURS else "auto"
+
+
+def cases(sizes: Sequence[Size], contenders: Callable[[Size], Sequence[str]]) -> list[Any]:
+    """Parameters (size, contender, graphed), with the rivals for each size next to each other."""
+    return [
+        pytest.param(size, name, graphed, id=f"{size}-{name}{'-graphed' * graphed}")
+        for size in sizes
+        for graphed in ((False, True) if ON_GPU else (False,))
+        for name in contenders(size)
+    ]
+
+
+class Harness:
+    def __init__(self) -> None:
+        self._subject: tuple[str, Size] | None = None
+        self._results: dict[str, list[Tensor]] = {}
+
+    def __call__(
+        self, benchmark: Any, work: Work, size: Size, contender: str, graphed: bool = False
+    ) -> None:
+        case = _built(work, contender, size)
+        if graphed and not case.capturable:
+            pytest.skip("it waits for the host, so no graph can hold it")
+        self._check(work, size, contender, case)
+        with _threads(size.threads), iq.use_backend(case.backend):
+            memory = peak_bytes(case.run)
+            time_calls(benchmark, _captured(case.run) if graphed else case.run)
+        benchmark.group = f"{work.name}, {size}{', graphed' * graphed}"
+        benchmark.extra_info.update(
+            work=work.name,
+            size=size.as_json(),
+            contender=contender,
+            ours=contender in work.ours,
+            graphed=graphed,
+            peak_bytes=memory,
+            flops=case.flops,
+        )
+
+    def _check(self, work: Work, size: Size, contender: str, case: Case) -> None:
+        if self._subject != (work.name, size):
+            self._subject, self._results = (work.name, size), {}
+        judge = work.peer if contender in work.ours else work.ours[0]
+        if judge not in self._results:
+            self._results[judge] = _results_of(_built(work, judge, size))
+        self._results[contender] = _results_of(case)
+        tf32 = size.dtype == torch.float32 and torch.backends.cuda.matmul.allow_tf32
+        tolerance = _TF32_TOLERANCE if tf32 else _TOLERANCES[size.dtype]
+        for k, pair in enumerate(zip(self._results[contender], self._results[judge], strict=True)):
+            error = float((pair[0] - pair[1]).norm() / pair[1].norm().clamp(min=1e-30))
+            assert error < tolerance, f"result {k} of {contender} is {error:.1e} off {judge}'s"
+
+
+def _built(work: Work, contender: str, size: Size) -> Case:
+    torch.manual_seed(0)
+    return work.build(contender, size)
+
+
+def _results_of(case: Case) -> list[Tensor]:
+    with iq.use_backend(case.backend):
+        return [result.detach().float() for result in case.results()]
+
+
+def time_calls(benchmark: Any, run: Callable[[], Any], seconds: float = _SECONDS_PER_CASE) -> None:
+    """Times calls for about that long. The first one warms up, and says how many will fit."""
+
+    def finished() -> None:
+        run()
+        if ON_GPU:
+            torch.cuda.synchronize()
+
+    began = time.perf_counter()
+    finished()
+    once = time.perf_counter() - began
+    benchmark.pedantic(finished, rounds=max(round(seconds / once), 5 if once < 0.7 else 2))
+
+
+def peak_bytes(run: Callable[[], Any]) -> int:
+    """The most bytes that the tensors allocated during a call hold at once."""
+    if ON_GPU:
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        run()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    live = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        live += event.nbytes()
+        peak = max(peak, live)
+    return peak
+
+
+def _captured(run: Callable[[], Any]) -> Callable[[], None]:
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            run()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        run()
+    return graph.replay
+
+
+@contextlib.contextmanager
+def _threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def differentiated(
+    forward: Callable[[], Sequence[Tensor]], leaves: Sequence[Tensor], seeds: Sequence[Tensor]
+) -> Case:
+    """Forward and backward from the outputs' gradients `seeds`, which are zero at padding."""
+
+    def run() -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        outputs = forward()
+        return outputs, torch.autograd.grad(outputs, leaves, seeds)
+
+    def results() -> list[Tensor]:
+        outputs, gradients = run()
+        return [*(y * (seed != 0) for y, seed in zip(outputs, seeds)), *gradients]
+
+    return Case(run, results)

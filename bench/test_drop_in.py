@@ -1,0 +1,85 @@
+"""What `iq.accelerate` alone gains on code that was written for `torch.nn.LSTM`."""
+
+from functools import partial
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pack_padded_sequence
+
+import iterqa_fast as iq
+from examples import accelerate_bidaf as example
+
+from .harness import DEVICE, Case, Harness, Work, differentiated
+from .workloads import Size, random_rows
+
+CONTENDERS = ("accelerated", "stock")
+FORMS = ("packed", "dense")
+
+# The sizes that published readers use, a decoder's single step, and the two extremes.
+QUICK = [Size(inputs=200, hidden=100)]
+SIZES = [
+    *(Size(inputs=2 * width, hidden=width) for width in (50, 80, 100, 120, 128, 150, 200)),
+    Size(batch=4, length=1000, inputs=200, hidden=100),
+    Size(length=11, inputs=200, hidden=100),
+    Size(length=1, inputs=200, hidden=100),
+    Size(batch=1, length=1, inputs=200, hidden=100),
+    Size(inputs=2, hidden=1),
+    Size(length=30, inputs=600, hidden=300),
+    Size(batch=8, length=30, inputs=400, hidden=1150),
+]
+
+
+def example_step(form: str, contender: str, size: Size) -> Case:
+    model = example.BiDAF(size.hidden, pack=form == "packed").to(DEVICE)
+    if contender == "accelerated":
+        iq.accelerate(model)
+    batch = example.make_batch(0, size.batch, device=DEVICE.type)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
+
+    def results() -> list[Tensor]:
+        with torch.no_grad():
+            logits = model.eval()(batch.passages, batch.questions)
+        model.train()
+        return [x[batch.passages != example.PAD] for x in logits]
+
+    return Case(partial(example.train_step, model, optimizer, batch), results)
+
+
+def layer(form: str, contender: str, size: Size) -> Case:
+    lstm = torch.nn.LSTM(size.inputs, size.hidden, batch_first=True, bidirectional=True).to(DEVICE)
+    if contender == "accelerated":
+        iq.accelerate(lstm)
+    lengths, _ = size.lengths()
+    x, seed = (random_rows(lengths, n, DEVICE, size.dtype) for n in (size.inputs, 2 * size.hidden))
+    if form == "packed":
+        x, seed = (pack_padded_sequence(part, lengths, True, False) for part in (x, seed))
+        leaves = [x.data.requires_grad_(), *lstm.parameters()]
+        return differentiated(lambda: [lstm(x)[0].data], leaves, [seed.data])
+    leaves = [x.requires_grad_(), *lstm.parameters()]
+    return differentiated(lambda: [lstm(x)[0]], leaves, [seed])
+
+
+def layer_cases(depth: str) -> list[Any]:
+    return [
+        pytest.param(size, name, False, id=f"{size}-{name}")
+        for size in (QUICK if depth == "quick" else SIZES)
+        for name in CONTENDERS
+    ]
+
+
+@pytest.mark.parametrize("contender", CONTENDERS)
+@pytest.mark.parametrize("form", FORMS)
+def test_example(benchmark: Any, measure: Harness, form: str, contender: str) -> None:
+    work = Work(f"example step, {form}", partial(example_step, form), "stock", CONTENDERS[:1])
+    measure(benchmark, work, Size(inputs=100, hidden=100), contender)
+
+
+@pytest.mark.sweep(of=layer_cases)
+@pytest.mark.parametrize("form", FORMS)
+def test_layer(
+    benchmark: Any, measure: Harness, form: str, size: Size, contender: str, graphed: bool
+) -> None:
+    work = Work(f"nn.LSTM, {form}", partial(layer, form), "stock", CONTENDERS[:1])
+    measure(benchmark, work, size, contender, graphed)

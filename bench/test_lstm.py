@@ -1,0 +1,102 @@
+"""The bi-LSTM layer: training and inference."""
+
+from typing import Any
+
+import pytest
+import torch
+
+import iterqa_fast as iq
+
+from .harness import DEVICE, ON_GPU, OURS, Case, Harness, Work, backend_of, cases, differentiated
+from .peers import PackedBiLSTM, TwoCallBiLSTM, onnx_bilstm
+from .workloads import ONE_PASSAGE, STANDARD, WIDE, Size, mask_of, random_rows, sweep
+
+PEERS = {"two calls": TwoCallBiLSTM, "packed": PackedBiLSTM}
+
+
+def prepare(contender: str, size: Size) -> tuple[torch.nn.Module, torch.Tensor, torch.Tensor]:
+    lengths, _ = size.lengths()
+    x = random_rows(lengths, size.inputs, DEVICE, size.dtype)
+    layer = iq.nn.BiLSTM(size.inputs, size.hidden).to(DEVICE, size.dtype)
+    if contender in PEERS:
+        with torch.random.fork_rng():
+            layer = PEERS[contender](layer)
+    return layer, x, lengths if contender == "packed" else lengths.to(DEVICE)
+
+
+def forward_flops(size: Size) -> int:
+    return int(size.lengths()[0].sum()) * 16 * size.hidden * (size.inputs + size.hidden)
+
+
+def training(contender: str, size: Size) -> Case:
+    layer, x, lengths = prepare(contender, size)
+    seed = random_rows(lengths.cpu(), 2 * size.hidden, DEVICE, size.dtype)
+    leaves = [x.requires_grad_(), *layer.parameters()]
+    return differentiated(lambda: [layer(x, lengths)], leaves, [seed])._replace(
+        flops=3 * forward_flops(size),
+        capturable=contender != "packed",
+        backend=backend_of(contender),
+    )
+
+
+def inference(contender: str, size: Size) -> Case:
+    layer, x, lengths = prepare(contender, size)
+    real = mask_of(lengths.to(DEVICE), x.shape[1])
+    call: Any = layer
+    if contender == "onnxruntime":
+        pytest.importorskip("onnxruntime")
+        call, x, lengths = onnx_bilstm(layer), x.transpose(0, 1).contiguous(), lengths.int()
+
+    def run() -> torch.Tensor:
+        with torch.inference_mode():
+            return call(x, lengths)
+
+    return Case(
+        run,
+        lambda: [run().flatten(2)[real]],
+        forward_flops(size),
+        contender != "packed",
+        backend_of(contender),
+    )
+
+
+def ours_for(size: Size) -> list[str]:
+    """The back ends whose kernels take this hidden size."""
+    refusal = iq.ops.backends.refusal
+    return [
+        name
+        for name in OURS
+        if size.hidden <= 128 or not refusal(name, "lstm", DEVICE, size.dtype, size.hidden)
+    ]
+
+
+def training_cases(depth: str) -> list[Any]:
+    def contenders(size: Size) -> list[str]:
+        if size.threads:
+            return [*OURS, "two calls"]
+        # On a CPU, the backward pass of packed input takes time quadratic in the length.
+        affordable = size.batch * (size.length or 300) ** 2 <= (1e8 if depth == "full" else 1e7)
+        return [*ours_for(size), "two calls", *["packed"] * (ON_GPU or affordable)]
+
+    sizes = [*sweep(STANDARD, depth, ON_GPU, hidden=(32, 100, 150)), WIDE]
+    return cases(sizes if ON_GPU else [*sizes, STANDARD.but(threads=1)], contenders)
+
+
+def inference_cases(depth: str) -> list[Any]:
+    peers = ["two calls", "packed"] if ON_GPU else ["two calls", "packed", "onnxruntime"]
+    sizes = [ONE_PASSAGE, *sweep(STANDARD, depth, ON_GPU, hidden=(120,))]
+    return cases(sizes, lambda size: [*OURS, *peers])
+
+
+@pytest.mark.sweep(of=training_cases)
+def test_training(
+    benchmark: Any, measure: Harness, size: Size, contender: str, graphed: bool
+) -> None:
+    measure(benchmark, Work("bi-LSTM", training, "two calls"), size, contender, graphed)
+
+
+@pytest.mark.sweep(of=inference_cases)
+def test_inference(
+    benchmark: Any, measure: Harness, size: Size, contender: str, graphed: bool
+) -> None:
+    measure(benchmark, Work("bi-LSTM inference", inference, "two calls"), size, contender, graphed)
