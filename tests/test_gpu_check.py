@@ -1,0 +1,78 @@
+"""The GPU machine's script, on stages that need no GPU."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from scripts import gpu_check
+from scripts.gpu_check import Phase, Stage
+from tests.targets import HAS_GPU
+
+
+def python(name, code, read=None):
+    return Stage(name, [sys.executable, "-c", code, "{report}"], read)
+
+
+def writes(text):
+    return f"import sys; open(sys.argv[1], 'w').write({text!r})"
+
+
+def test_it_carries_on_past_every_kind_of_failure(tmp_path):
+    plan = [
+        Phase(0.01, [python("hangs", "import time; time.sleep(600)")]),
+        Phase(0.5, [python("fails", "exit('no luck')"), Stage("absent", [str(tmp_path / "x")])]),
+        Phase(0.7, [python("silent", "", gpu_check.read_benchmarks)]),
+        Phase(1.0, [python("passes", "print('fine')")]),
+    ]
+    assert not gpu_check.run_phases(plan, tmp_path / "out.json", 100)
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert not results["ok"]
+    assert {name: stage["problems"] for name, stage in results["stages"].items()} == {
+        "hangs": ["stopped after 1 s"],
+        "fails": ["exit status 1"],
+        "absent": [f"{tmp_path / 'x'} did not start: No such file or directory"],
+        "silent": ["it left no readable report"],
+        "passes": [],
+    }
+    assert results["stages"]["fails"]["output"] == "no luck\n"
+    assert gpu_check.run_phases(gpu_check.narrowed(plan, ["passes"]), tmp_path / "out.json", 100)
+
+
+def test_a_skip_is_a_failure_unless_it_wants_a_second_gpu(tmp_path):
+    (tmp_path / "test_sample.py").write_text(
+        "import pytest\n"
+        "def test_right(): pass\n"
+        "def test_wrong(): assert 1 == 2\n"
+        "def test_missing(): pytest.skip('needs a GPU')\n"
+        "def test_second(): pytest.skip('needs two GPUs')\n"
+    )
+    command = gpu_check._pytest(str(tmp_path), "-c", os.devnull, "--junitxml={report}")
+    stage = Stage("tests", command, gpu_check.read_tests, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    found = gpu_check.run_stage(stage, 100)
+    assert found["problems"] == ["exit status 1", "1 failed", "1 skipped"]
+    assert found["passed"] == 1
+    assert "assert 1 == 2" in next(iter(found["failures"].values()))
+
+
+@pytest.mark.parametrize(
+    ("read", "report", "problem"),
+    [
+        (gpu_check.read_tests, "<testsuite/>", "no test passed"),
+        (gpu_check.read_benchmarks, '{"benchmarks": []}', "nothing was timed"),
+    ],
+)
+def test_an_empty_report_is_a_failure(read, report, problem):
+    assert gpu_check.run_stage(python("empty", writes(report), read), 100)["problems"] == [problem]
+
+
+@pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
+def test_a_missing_back_end_is_a_failure(tmp_path):
+    command = [sys.executable, gpu_check.__file__, "backends", "--out", tmp_path / "out.json"]
+    assert subprocess.run(command, capture_output=True).returncode == 1
+    output = json.loads((tmp_path / "out.json").read_text())["stages"]["backends"]["output"]
+    assert "lstm on cuda is missing" in output
+    assert "span_loss on triton is missing" in output
+    assert "on cpu is missing" not in output
