@@ -136,7 +136,7 @@ def test_double_backward_names_a_remedy_that_works():
 
     stock, ours = twins(4, 3)
     x = torch.randn(5, 2, 4)
-    with iq.use_backend("cpu"), pytest.raises(RuntimeError, match="use_backend..reference"):
+    with iq.use_backend("cpu"), pytest.raises(RuntimeError, match=r"use_backend..reference"):
         outcome(penalty, ours, x)
     with iq.use_backend("reference"):
         assert_close(outcome(penalty, ours, x), outcome(penalty, stock, x))
