@@ -7,13 +7,13 @@
 namespace iq {
 namespace {
 
-// The numbers after the size are the most that fit a thread's registers without a spill.
+// The numbers after the size are what fits a thread's registers without a spill.
 template <class Body>
 Failure with_shape(int64_t hidden, int64_t question, Body body) {
   if (question > kMaxQuestion) {
     return fail("it takes questions of up to %d tokens; got %ld", kMaxQuestion, long(question));
   }
-  return with_first_fit<MatchShape<32>, MatchShape<64>, MatchShape<96, 24, 2>,
+  return with_first_fit<MatchShape<32>, MatchShape<64>, MatchShape<96, 20, 2>,
                         MatchShape<120, 18, 0>, MatchShape<128, 17, 0>>(hidden, body);
 }
 

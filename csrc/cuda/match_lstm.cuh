@@ -72,6 +72,7 @@ struct MatchShape {
     typename Query::Overflow query_weights;
     alignas(16) float d_z[2][kGates * kWidth];
     float d_query[kWidth], alpha[kMaxQuestion], d_alpha[kMaxQuestion];
+    float w_score[kWidth], d_w_score[kThreads];  // here, because the weights need the registers
     Itinerary itinerary;
   };
 };
@@ -119,6 +120,13 @@ IQ_DEVICE const typename Shape::Token* stage_question(const MatchArguments& argu
   return question;
 }
 
+template <int kWidth>
+IQ_DEVICE void stage_w_score(const IqMatchLstm& call, const MatchPlace& me, float (&row)[kWidth]) {
+  const int unit = threadIdx.x;
+  if (unit >= kWidth) return;
+  row[unit] = unit < me.hidden ? read(call.inputs.w_score, me.direction, unit) : 0.0f;
+}
+
 template <int kCount>
 IQ_DEVICE void clear(float (&vector)[kCount]) {
 #pragma unroll 1
@@ -163,9 +171,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   const auto* const question = stage_question<T, Shape>(arguments, me);
   clear(shared.h);
   clear(shared.query);
-  if (const int unit = threadIdx.x; unit < Shape::kWidth) {
-    shared.w_score[unit] = unit < me.hidden ? read(call.inputs.w_score, me.direction, unit) : 0.0f;
-  }
+  stage_w_score(call, me, shared.w_score);
   const float gate_bias = me.is_real ? read(call.inputs.bias, me.gate_column()) : 0.0f;
   const float query_bias = me.is_real ? read(call.inputs.bias, me.query_column()) : 0.0f;
   __syncthreads();
@@ -241,7 +247,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   clear(shared.d_z[0]);
   clear(shared.d_z[1]);
   clear(shared.d_query);
-  const float w_score = me.is_real ? read(call.inputs.w_score, me.direction, me.unit) : 0.0f;
+  clear(shared.d_w_score);
+  stage_w_score(call, me, shared.w_score);
   __syncthreads();
 
   const float4* const packed = row_of<float4>(arguments.packed, 0) + me.direction * Shape::kPacked;
@@ -263,7 +270,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 
   const int64_t& length = itinerary.sequence.length;
   float tanh_c = length ? fast_tanh(cells.load_if(me.is_real, itinerary.row_of_visit(0))) : 0.0f;
-  float d_c = 0.0f, d_w_score = 0.0f;
+  float d_c = 0.0f;
 
   // A step's loads start with it, and its long product with w_h hides them.
   const auto fetch = [](uint32_t, uint32_t earlier_row) { return earlier_row; };
@@ -307,7 +314,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     __syncthreads();
 
     // A unit's four lanes take the tokens in turn.
-    float mean = 0.0f, d_query = 0.0f;
+    float mean = 0.0f, d_query = 0.0f, d_w_score = 0.0f;
 #pragma unroll 1
     for (int j = me.gate; j < me.tokens; j += kGates) mean += shared.alpha[j] * shared.d_alpha[j];
     mean = sum_over_gates(mean);
@@ -318,7 +325,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
       d_query = fmaf(d_score, fmaf(-feature, feature, 1.0f), d_query);
       d_w_score = fmaf(d_score, feature, d_w_score);
     }
-    d_query = w_score * sum_over_gates(d_query);
+    shared.d_w_score[threadIdx.x] += d_w_score;
+    d_query = shared.w_score[me.unit] * sum_over_gates(d_query);
     if (leads) shared.d_query[me.unit] = d_query;
     d_queries.store_if(leads, visit.row, d_query);
 #pragma unroll 1
@@ -330,7 +338,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   walk<1>(shared.itinerary, fetch, step);
 
   if (length) previous_h.store_if(writes_h, itinerary.row_of_visit(length - 1), 0.0f);
-  d_w_score = sum_over_gates(d_w_score);
+  const float d_w_score = sum_over_gates(shared.d_w_score[threadIdx.x]);
   if (leads) row_of<float>(arguments.d_w_scores, blockIdx.x)[me.unit] = d_w_score;
 }
 

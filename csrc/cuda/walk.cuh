@@ -8,18 +8,21 @@
 
 namespace iq {
 
-// One column of a matrix. Only a caller's gradient can have rows far enough apart to need
-// a wider Stride.
+// One column of a matrix. Only a caller's gradient can have rows 4 GB apart, and a wider Stride.
 template <class T, class Stride = uint32_t>
 struct Column {
-  T* const data;
-  const Stride stride;
-  const uint32_t column;
+  char* const data;
+  const Stride stride;    // in bytes
+  const uint32_t offset;  // in bytes; one register, where a pointer of its own would take two
 
   IQ_DEVICE Column(const IqTensor& tensor, uint32_t column)
-      : data(row_of<T>(tensor, 0)), stride(tensor.stride), column(column) {}
+      : data(row_of<char>(tensor, 0)),
+        stride(tensor.stride * sizeof(T)),
+        offset(column * sizeof(T)) {}
 
-  IQ_DEVICE T* at(uint32_t row) const { return data + (uint64_t(row) * stride + column); }
+  IQ_DEVICE T* at(uint32_t row) const {
+    return reinterpret_cast<T*>(data + (uint64_t(row) * stride + offset));
+  }
 
   IQ_DEVICE T load_if(bool condition, uint32_t row) const {
     const T* const source = at(row);
