@@ -12,7 +12,7 @@ import iterqa_fast as iq
 from examples import accelerate_bidaf as example
 
 from .harness import DEVICE, Case, Harness, Work, differentiated
-from .workloads import Size, random_rows
+from .workloads import EXAMPLE, Size, random_rows
 
 CONTENDERS = ("accelerated", "stock")
 FORMS = ("packed", "dense")
@@ -32,7 +32,9 @@ SIZES = [
 
 
 def example_step(form: str, contender: str, size: Size) -> Case:
-    model = example.BiDAF(size.hidden, pack=form == "packed").to(DEVICE)
+    """The example runs without dropout, whose cost `accelerate` leaves as it is."""
+    dropout = 0.2 if "dropout" in form else 0.0
+    model = example.BiDAF(size.hidden, dropout, pack="packed" in form).to(DEVICE)
     if contender == "accelerated":
         iq.accelerate(model)
     batch = example.make_batch(0, size.batch, device=DEVICE.type)
@@ -70,10 +72,10 @@ def layer_cases(depth: str) -> list[Any]:
 
 
 @pytest.mark.parametrize("contender", CONTENDERS)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [*FORMS, "packed, dropout 0.2"])
 def test_example(benchmark: Any, measure: Harness, form: str, contender: str) -> None:
     work = Work(f"example step, {form}", partial(example_step, form), "stock", CONTENDERS[:1])
-    measure(benchmark, work, Size(inputs=100, hidden=100), contender)
+    measure(benchmark, work, EXAMPLE, contender)
 
 
 @pytest.mark.sweep(of=layer_cases)

@@ -40,16 +40,17 @@ def folder(tmp_path_factory: pytest.TempPathFactory) -> Path:
             ]
             paragraphs.append({"context": context, "qas": questions})
         (folder / f"{part}.json").write_text(json.dumps({"data": [{"paragraphs": paragraphs}]}))
-    train_one_step(folder)
+    assert start_training(folder, "--max-steps 1 --out run").wait() == 0
     return folder
 
 
-def train_one_step(folder: Path) -> None:
-    files = "--train train.json --dev dev.json --vectors vectors.txt --out run --overwrite"
-    command = [sys.executable, "-m", "iterqa_fast", "train", "--max-steps", "1", *files.split()]
+def start_training(folder: Path, flags: str) -> subprocess.Popen[str]:
+    flags += " --train train.json --vectors vectors.txt"
+    command = [sys.executable, "-m", "iterqa_fast", "train", *flags.split()]
     paths = os.pathsep.join(map(os.path.abspath, sys.path))
     environment = os.environ | {"ITERQA_CACHE": str(folder / "cache"), "PYTHONPATH": paths}
-    subprocess.run(command, cwd=folder, env=environment, check=True)
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, cwd=folder, env=environment, **output)
 
 
 def test_one_answer(benchmark: Any, folder: Path) -> None:
@@ -62,8 +63,15 @@ def test_one_answer(benchmark: Any, folder: Path) -> None:
 
 
 def test_second_run_to_its_first_step(benchmark: Any, folder: Path) -> None:
-    """The whole process, which also saves the run after that step."""
-    benchmark.pedantic(train_one_step, (folder,), rounds=3)
+    """From the start of the process until it names the back ends, which follows its first step."""
+
+    def first_step() -> None:
+        with start_training(folder, "--dev dev.json --out again --overwrite") as process:
+            stepped = any(line.startswith("Back ends") for line in process.stdout)
+            process.kill()
+        assert stepped
+
+    benchmark.pedantic(first_step, rounds=3, warmup_rounds=1)
     benchmark.extra_info["work"] = "first step"
 
 

@@ -60,6 +60,7 @@ def random_rows(lengths: Tensor, width: int, device: torch.device, dtype: torch.
 STANDARD = Size()
 WIDE = Size(inputs=240, hidden=120)
 MATCH = WIDE.but(batch=20)
+EXAMPLE = Size(inputs=100, hidden=100)
 ONE_PASSAGE = Size(batch=1, length=140)
 
 

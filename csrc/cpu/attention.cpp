@@ -58,6 +58,12 @@ struct Pass {
     return true;
   }
 
+  // The products are too thin to hide a cache miss, so each row's softmax fetches a row for them:
+  // of the output that comes next, and of the inputs one tile on.
+  void prefetch_row(const IqTensor& tensor, const int64_t* rows, int64_t i) const {
+    if (rows - p_rows + i < m) prefetch(Rows(tensor)[rows[i]], tensor.cols);
+  }
+
   // Not inlined, so that backward gets the very bits whose maxima forward saved.
   __attribute__((noinline)) void score_tile(const int64_t* rows, int64_t count) const {
     gemm(count, padded, width, Rows(in.p, rows), keys_t, scores);
@@ -114,6 +120,8 @@ struct Forward : Pass {
   void finish_rows(const int64_t* rows, int64_t count) const {
     const Rows stats(call.saved.p_stats, rows), maxima(call.outputs.row_max, rows);
     for (int64_t i = 0; i < count; ++i) {
+      prefetch_row(call.outputs.c_p, rows, i);
+      prefetch_row(in.p, rows, i + kTile);
       const auto [top, sum] = softmax(scores[i], weights[i], padded);
       if (maxima) *maxima[i] = top;
       if (!stats) continue;
@@ -225,6 +233,9 @@ struct Backward : Pass {
     if (by_columns) gemm(count, padded, p_width, Rows(p_values, rows), d_contexts_t, d_b);
 
     for (int64_t i = 0; i < count; ++i) {
+      prefetch_row(d_in.p, rows, i);
+      prefetch_row(in.p, rows, i + kTile);
+      prefetch_row(d_out.c_p, rows, i + kTile);
       float *s = scores[i], *a_i = a[i], *b_i = b[i];
       const float *d_a_i = d_a[i], *d_b_i = d_b[i], top = stats[i][0], share = 1 / stats[i][1];
       Vec row_mean = {}, row_total = {};

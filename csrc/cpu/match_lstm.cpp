@@ -150,11 +150,13 @@ struct Backward : Attention {
     for_vectors(
         hidden, IQ_VECTOR_BODY(u, n) {
           const Vec own_query = load(query + u, n), own_w = load(w + u, n);
-          Vec d_query = {}, d_w = {};
+          Vec d_query = {}, d_w = {}, first_t = {};
           for (int64_t j = 0; j < count; ++j) {
             const Vec t = tanh(own_query + load(keys[j] + u, n));
             const Vec d_sum = d_scores[j] * own_w * (1 - t * t);
-            d_w += d_scores[j] * t;
+            // The d_scores add up to zero, so what the t share would leave only rounding error.
+            if (j == 0) first_t = t;
+            d_w += d_scores[j] * (t - first_t);
             d_query += d_sum;
             store(d_keys[j] + u, load(d_keys[j] + u, n) + d_sum, n);
           }

@@ -22,10 +22,13 @@ class Tokens {
       if (lengths && lengths[b] != sequence.length) {
         throw std::invalid_argument("length");
       }
+      int64_t count = rows_.size();
+      rows_.resize(count + sequence.length);
       for (int64_t t = 0; t < sequence.length; ++t) {
-        if (sequence.is_real(t)) rows_.push_back(sequence.row(t));
+        rows_[count] = sequence.row(t);
+        count += sequence.is_real(t);
       }
-      first_[b + 1] = rows_.size();
+      rows_.resize(first_[b + 1] = count);
     }
   }
 
@@ -55,10 +58,15 @@ class Tokens {
   void zero_padding(const IqTensor& tensor, int64_t b, bool everything = false) const {
     if (!tensor.data) return;
     const Sequence sequence(layout_, b);
+    const bool adjacent = sequence.step_stride == 1 && !sequence.step_offsets;
+    const auto is_padding = [&](int64_t t) {
+      return t < sequence.extent && (everything || !sequence.is_real(t));
+    };
     for (int64_t t = everything || sequence.mask ? 0 : sequence.length; t < sequence.extent; ++t) {
-      if (everything || !sequence.is_real(t)) {
-        copy(row_of(tensor, sequence.row(t)), nullptr, tensor.cols);
-      }
+      if (!is_padding(t)) continue;
+      const int64_t first = t;  // one long memset need not read the lines that it overwrites
+      while (adjacent && tensor.stride == tensor.cols && is_padding(t + 1)) ++t;
+      std::fill_n(row_of(tensor, sequence.row(first)), (t + 1 - first) * tensor.cols, 0.0f);
     }
   }
 };

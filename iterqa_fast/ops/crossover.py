@@ -1,9 +1,14 @@
-"""Where torch's own LSTM beats the fused one, so that `iq.nn.LSTM` leaves the call to it."""
+"""Where torch's own LSTM beats the fused one, so that `iq.nn.LSTM` leaves the call to it.
+
+The CPU kernels read all the recurrent weights at every step of a few sequences, which stops paying
+once those have outgrown a core's L2 cache. The limits are from an AMD EPYC with 512 KB of it.
+"""
 
 import torch
 
-_FEW_ROWS = 16
-_WEIGHTS_PER_ROW = 20_000
+_WIDEST_DENSE = 224  # against oneDNN
+_WIDEST_PACKED = 512  # against a loop of GEMMs
+_LONGEST_PACKED_TRAINING = 20  # that loop's backward pass is quadratic in the length
 
 
 def stock_is_faster(
@@ -15,11 +20,9 @@ def stock_is_faster(
     dense: bool,
     trains: bool,
 ) -> bool:
-    """Asked under "auto" alone, of float32 calls. `dense` means neither packed nor with lengths.
-
-    The CPU kernels repack the weights on every call, which a handful of rows cannot repay.
-    """
-    if device.type != "cpu" or not dense:
+    """Asked under "auto" alone, of float32 calls. `dense` means neither packed nor with lengths."""
+    if device.type != "cpu":
         return False
-    weights = 4 * hidden_size * (input_size + hidden_size)
-    return batch * steps <= min(_FEW_ROWS, weights // _WEIGHTS_PER_ROW)
+    if dense:
+        return hidden_size > _WIDEST_DENSE
+    return hidden_size > _WIDEST_PACKED and not (trains and steps > _LONGEST_PACKED_TRAINING)

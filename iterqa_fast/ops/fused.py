@@ -18,6 +18,7 @@ from .checks import is_symbolic
 
 _library = torch.library.Library("iterqa_fast", "DEF")
 _SCHEMA_TYPES = {int: "SymInt", float: "float", bool: "bool"}
+_NOT_TENSORS = {type(None), str, *_SCHEMA_TYPES}  # a quicker test than `isinstance` with Tensor
 _LAYOUT_SIZE = len(Layout._fields)
 
 Tensors = Sequence[Tensor | None]
@@ -25,7 +26,7 @@ Tensors = Sequence[Tensor | None]
 
 def _dense(tensor: Any) -> Any:
     """A tensor as kernels take it: its last dimension dense, its rows anywhere."""
-    if tensor is None or not isinstance(tensor, Tensor) or tensor.stride()[-1] == 1:
+    if type(tensor) in _NOT_TENSORS or not isinstance(tensor, Tensor) or tensor.stride()[-1] == 1:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -173,9 +174,13 @@ class FusedOp(Generic[Spec, Inputs, Outputs, Saved]):
         outputs, saved = results[: self._output_count], results[self._output_count :]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[t for t in saved if t is not None])
-        ctx.constants = [None if isinstance(value, Tensor) else value for value in inputs]
+        tensors = [
+            value if type(value) not in _NOT_TENSORS and isinstance(value, Tensor) else None
+            for value in inputs
+        ]
+        ctx.constants = [value if t is None else None for value, t in zip(inputs, tensors)]
         ctx.save_for_backward(
-            *[value if isinstance(value, Tensor) else None for value in inputs],
+            *tensors,
             *(outputs if self._backward_reads_outputs else self._no_outputs),
             *saved,
         )

@@ -18,25 +18,31 @@ _DTYPES = {
     torch.int32: 4,
     torch.bool: 5,
 }
-_ABSENT = (0, 0, 0, 0, 0)
+_pack_tensor = struct.Struct("5q").pack
+_PACK_SCALAR = {
+    kind: struct.Struct(code).pack for kind, code in ((int, "q"), (bool, "q"), (float, "d"))
+}
+_ABSENT = _pack_tensor(0, 0, 0, 0, 0)
 _SCRATCH_SLOTS = 4
 _COMPILERS = {"cpu": "a C++ compiler", "cuda": "nvcc"}
 
 
-def _append(words: list[int], values: Sequence[Any]) -> None:
+def _append(parts: list[bytes], values: Sequence[Any]) -> None:
     for value in values:
         if value is None:
-            words += _ABSENT
+            parts.append(_ABSENT)
+        elif pack := _PACK_SCALAR.get(type(value)):
+            parts.append(pack(value))
         elif isinstance(value, tuple):
-            _append(words, value)
+            _append(parts, value)
         elif isinstance(value, Tensor):
             shape = value.shape
             cols, stride = (shape[1], value.stride()[0]) if len(shape) == 2 else (1, 1)
-            words += (value.data_ptr(), shape[0], cols, stride, _DTYPES[value.dtype])
-        elif isinstance(value, float):
-            words += struct.unpack("q", struct.pack("d", value))
-        else:
-            words.append(value)
+            parts.append(
+                _pack_tensor(value.data_ptr(), shape[0], cols, stride, _DTYPES[value.dtype])
+            )
+        else:  # one of numpy's integers
+            parts.append(_PACK_SCALAR[int](value))
 
 
 class Library:
@@ -58,14 +64,13 @@ class Library:
         stream: int = 0,
     ) -> None:
         """Call `iq_<entry>`, and raise the failure that it reports."""
-        words = [threads, isa, device, stream]
-        _append(words, scratch)
-        words += _ABSENT * (_SCRATCH_SLOTS - len(scratch))
-        _append(words, call)
-        packed = struct.pack(f"{len(words)}q", *words)
+        parts = [struct.pack("4q", threads, isa, device, stream)]
+        _append(parts, scratch)
+        parts.append(_ABSENT * (_SCRATCH_SLOTS - len(scratch)))
+        _append(parts, call)
         function = getattr(self.symbols, "iq_" + entry)
         function.restype = ctypes.c_char_p
-        failure = function(packed)
+        failure = function(b"".join(parts))
         if failure:
             raise RuntimeError(f"{entry} failed: {failure.decode()}")
 
