@@ -44,7 +44,7 @@ class _State(threading.local):
 
 
 _state = _State()
-_announced: set[tuple[str | int, ...]] = set()
+_announced: set[tuple[object, ...]] = set()
 
 
 def _checked(name: str, source: str) -> str:
