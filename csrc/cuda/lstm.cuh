@@ -7,7 +7,7 @@
 // the weights' gradients, outside the loop.
 //
 // A block owns one direction of one sequence, and a thread one gate of one unit (cell.cuh).
-// w_hh stays in registers and, from 100 units on, partly in shared memory (resident.cuh). c stays
+// w_hh stays in registers and, past 80 units, partly in shared memory (resident.cuh). c stays
 // in a register. h or dz is double-buffered in shared memory, so a step has one barrier.
 //
 // Limit: 152 units, whose weights fill an H100's multiprocessor.
