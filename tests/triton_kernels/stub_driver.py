@@ -6,18 +6,41 @@ import subprocess
 import tempfile
 from types import SimpleNamespace
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from iterqa_kernels.triton import attention, best_spans, launch, lstm, span_loss
 
-SHARED_LIMIT = 99 * 1024  # of sm_86 and sm_89, the least among the supported devices
+_POINTEES = {
+    torch.float32: "fp32",
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.int64: "i64",
+    torch.int32: "i32",
+    torch.bool: "u1",
+}
+
+launched = []  # the names of the kernels, since `install`
+
+
+def check_arguments(signature, constants, arguments, path=()):
+    """Fail unless a launch passes what its kernel was compiled for."""
+    for index, (kind, value) in enumerate(zip(signature, arguments, strict=True)):
+        here = (*path, index)
+        if isinstance(kind, tuple):
+            check_arguments(kind, constants, value, here)
+        elif kind == "constexpr":
+            assert constants[here] == value, f"{here}: {value!r} is not {constants[here]!r}"
+        elif isinstance(value, torch.Tensor):
+            assert kind == f"*{_POINTEES[value.dtype]}", f"{here}: {value.dtype} is no {kind}"
+        else:
+            assert kind == {int: "i64", float: "fp32"}[type(value)], f"{here}: {value} is no {kind}"
 
 
 class StubDriver:
     def __init__(self, capability):
         self.capability = capability
-        self.launched = []
         self.utils = SimpleNamespace(
             load_binary=lambda *_: (object(), 0, 0, 0, 1024),
             unload_module=lambda _: None,
@@ -28,25 +51,31 @@ class StubDriver:
         return GPUTarget("cuda", self.capability, 32)
 
     def get_current_device(self):
-        return 0
+        return self.capability  # Triton keeps one target for each device
 
     def get_current_stream(self, device):
         return 0
 
     def launcher_cls(self, source, metadata):
-        def record(x, y, z, *_):
-            self.launched.append((metadata.name, (x, y, z)))
+        assert not any(source.attrs.values()), "a kernel was specialised on its stand-ins"
 
-        return record
+        def run(x, y, z, _stream, _function, _packed, _described, _enter, _exit, *arguments):
+            assert 0 < x < 2**31
+            assert 0 < y * z < 2**16
+            check_arguments(source.signature.values(), source.constants, arguments)
+            launched.append(metadata.name)
+
+        return run
 
 
-def install(driver):
-    """Send CPU tensors through the Triton back end's GPU path."""
+def install(capability):
+    """Send CPU tensors through the Triton back end's GPU path, with no kernel loaded yet."""
     assert not launch.INTERPRETED
-    triton.runtime.driver.set_active(driver)
+    triton.runtime.driver.set_active(StubDriver(capability))
+    launched.clear()
+    launch._compiled.clear()
     for op in (attention, best_spans, lstm, span_loss):
         op.device_refusal = lambda device: None
-    return driver
 
 
 def compiled_kernels():
@@ -75,7 +104,8 @@ def _time_loop(sass):
     return max(loops, key=lambda loop: loop["FFMA"])
 
 
-def resources(kernel, with_loop=False):
+def resources(kernel):
+    is_recurrence = kernel.name in ("forward_kernel", "backward_kernel")
     usage = dict(re.findall(r"(REG|STACK|LOCAL):(\d+)", _cuobjdump(kernel, "-res-usage")))
     ptx = "\n".join(
         line
@@ -91,5 +121,5 @@ def resources(kernel, with_loop=False):
         "tf32": ".tf32" in ptx,
         "tensor_cores": bool(re.search(r"mma(\.sync|_async)", ptx)),
         "atomics": bool(re.search(r"\b(atom|red)\.(global|shared)", ptx)),
-        "loop": _time_loop(_cuobjdump(kernel, "-sass")) if with_loop else None,
+        "loop": _time_loop(_cuobjdump(kernel, "-sass")) if is_recurrence else None,
     }

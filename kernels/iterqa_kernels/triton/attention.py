@@ -8,13 +8,12 @@ from torch import Tensor
 from ..calls import AttentionCall
 from .attention_backward import Gradients, gradient_kernel, merge_gradients_kernel
 from .attention_forward import Partials, attend_kernel, merge_kernel
-from .attention_tiles import Plan, Side
+from .attention_tiles import TILE, Plan, Side
 from .launch import Const, cdiv, device_refusal, launch, power_of_two
 from .tiles import matrix
 
 MAX_WIDTH = 1024  # the work of recomputing scores grows with the square of the width
 
-_Q_BLOCK = Const(16)
 _MAX_COLUMNS = 256
 _MAX_SPLITS = Const(16)
 _SPLIT_PROGRAMS = 1024  # splitting stops once the questions have this many programs
@@ -27,11 +26,6 @@ def refusal(device: torch.device, dtype: torch.dtype, width: int) -> str | None:
     return device_refusal(device)
 
 
-def _p_block(call: AttentionCall) -> Const:
-    """Without tensor cores a product holds both operands in registers, so its tiles are smaller."""
-    return Const(16 if call.inputs.p.dtype == torch.float32 else 32)
-
-
 def _side(call: AttentionCall, index: int, *, backward: bool) -> Side:
     """The passage (0) or the question (1). Every part of a call lists them in that order."""
     keys, values, bias = call.inputs[index::2]
@@ -41,7 +35,6 @@ def _side(call: AttentionCall, index: int, *, backward: bool) -> Side:
     is_passage = index == 0
     return Side(
         layout=call.spec.p_layout if is_passage else call.spec.q_layout,
-        block=_p_block(call) if is_passage else _Q_BLOCK,
         keys=matrix(keys),
         vals=matrix(keys if values is None else values),
         values_are_keys=values is None,
@@ -60,11 +53,10 @@ def _side(call: AttentionCall, index: int, *, backward: bool) -> Side:
 def _plan(call: AttentionCall, width: int, *, passage: bool, question: bool) -> Plan:
     """Plan for `width` output columns, with programs for the sides that have outputs."""
     spec, q = call.spec, call.inputs.q
-    p_tiles = max(cdiv(spec.p_layout.steps, _p_block(call)), 1)
-    q_tiles = cdiv(spec.q_layout.steps, _Q_BLOCK)
+    p_tiles = max(cdiv(spec.p_layout.steps, TILE.value), 1)
+    q_tiles = cdiv(spec.q_layout.steps, TILE.value)
     splits = cdiv(_SPLIT_PROGRAMS, max(spec.q_layout.batch * q_tiles, 1))
-    is_float32 = q.dtype == torch.float32
-    allows_tf32 = is_float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    allows_tf32 = q.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return Plan(
         scale=spec.scale,
         p_tiles=p_tiles if passage else 0,
@@ -72,13 +64,17 @@ def _plan(call: AttentionCall, width: int, *, passage: bool, question: bool) -> 
         splits=min(splits, p_tiles, int(_MAX_SPLITS)),
         q_rows=q.shape[0],
         columns=power_of_two(min(width, _MAX_COLUMNS), 32),
-        depth=Const(32 if is_float32 else 64),
         precision="tf32" if allows_tf32 else "ieee",
     )
 
 
 def _scratch(call: AttentionCall, plan: Plan, *width: int) -> Tensor:
     return call.inputs.q.new_empty((plan.splits * plan.q_rows, *width), dtype=torch.float32)
+
+
+def _partial_matrix(call: AttentionCall, plan: Plan, whole: Any) -> Any:
+    """Room for each split's share of a matrix, widened so that its rows move 16 bytes at a time."""
+    return None if whole is None else matrix(_scratch(call, plan, 4 * cdiv(whole.width, 4)))
 
 
 def _run_tiles(kernel: Any, p: Side, q: Side, width: int, plan: Plan, *buffers: Any) -> None:
@@ -91,7 +87,7 @@ def _run_merge(kernel: Any, p: Side, q: Side, width: int, plan: Plan, *buffers: 
     tiles = max(cdiv(q.layout.steps, _MERGE_BLOCK), 1)
     grid = (q.layout.batch * tiles, cdiv(width, _MERGE_COLUMNS))
     sizes = (_MAX_SPLITS, _MERGE_BLOCK, _MERGE_COLUMNS)
-    launch(kernel, grid, p.keys.data, p, q, *buffers, plan, *sizes)
+    launch(kernel, grid, p.keys.data, p, q, *buffers, plan, *sizes, warps=8)
 
 
 def _widest(*matrices: Any) -> int:
@@ -105,7 +101,7 @@ def forward(call: AttentionCall) -> None:
     if not call.spec.both:
         _run_tiles(attend_kernel, p, q, width, plan, None)
         return
-    partials = Partials(matrix(_scratch(call, plan, q.context.width)), _scratch(call, plan, 2))
+    partials = Partials(_partial_matrix(call, plan, q.context), _scratch(call, plan, 2))
     _run_tiles(attend_kernel, p, q, width, plan, partials)
     _run_merge(merge_kernel, p, q, _widest(q.context, q.copy), plan, partials)
 
@@ -119,8 +115,8 @@ def backward(call: AttentionCall) -> None:
     width = _widest(d_p.keys, d_p.vals, d_q.keys, d_q.vals)
     plan = _plan(call, width, passage=passage, question=question)
     partials = Gradients(
-        None if d_q.keys is None else matrix(_scratch(call, plan, d_q.keys.width)),
-        None if d_q.vals is None else matrix(_scratch(call, plan, d_q.vals.width)),
+        _partial_matrix(call, plan, d_q.keys),
+        _partial_matrix(call, plan, d_q.vals),
         None if d_q.bias is None else _scratch(call, plan),
     )
     _run_tiles(gradient_kernel, p, q, width, plan, d_p, partials)

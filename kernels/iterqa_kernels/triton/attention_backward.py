@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .attention_tiles import Plan, Side, load_partials, partial_rows, products, scores
+from .attention_tiles import DEPTH, TILE, Plan, Side, load_partials, partial_rows, products, scores
 from .tiles import Sequence, Tokens, dot, load, locate, store, tokens
 
 
@@ -36,13 +36,13 @@ def _zeros(BLOCK: tl.constexpr, COLUMNS: tl.constexpr) -> Gradients:
 
 
 @triton.jit
-def _softmax_terms(side: Side, tile: Tokens, plan: Plan) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _softmax_terms(side: Side, tile: Tokens) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """For each token: its largest score, 1 / its sum, and rowsum(d_context ∘ context)."""
     maximum = tl.load(side.stats + 2 * tile.rows, mask=tile.real, other=0.0)
     total = tl.load(side.stats + 2 * tile.rows + 1, mask=tile.real, other=0.0)
-    terms = tl.full((side.block, plan.depth), 0.0, tl.float32)
-    for start in range(0, side.context.width, plan.depth):
-        columns = start + tl.arange(0, plan.depth)
+    terms = tl.full((TILE, DEPTH), 0.0, tl.float32)
+    for start in range(0, side.context.width, DEPTH):
+        columns = start + tl.arange(0, DEPTH)
         context = load(side.context, tile.rows, tile.real, columns).to(tl.float32)
         terms += context * load(side.d_context, tile.rows, tile.real, columns).to(tl.float32)
     return maximum, tl.where(total == 0.0, 0.0, 1.0 / total), tl.sum(terms, 1)
@@ -69,15 +69,15 @@ def _differentiate(
     plan: Plan,
 ) -> Gradients:
     """A tile's gradients from the other side's tiles at start, start + step and so on."""
-    d_keys, d_values, d_bias = _zeros(own.block, plan.columns)
+    d_keys, d_values, d_bias = _zeros(TILE, plan.columns)
     if own.d_context is not None:
-        my_maximum, my_share, my_mean = _softmax_terms(own, mine, plan)
+        my_maximum, my_share, my_mean = _softmax_terms(own, mine)
     while start < sequence.length:
-        theirs = tokens(other.layout, sequence, start, other.block)
+        theirs = tokens(other.layout, sequence, start, TILE)
         s = scores(own, mine, other, theirs, plan)
         ds = tl.full(s.shape, 0.0, tl.float32)
         if other.d_context is not None:
-            maximum, share, mean = _softmax_terms(other, theirs, plan)
+            maximum, share, mean = _softmax_terms(other, theirs)
             d_weights = products(own.vals, mine, other.d_context, theirs, plan)
             their_weights = tl.exp(s - maximum[None, :]) * share[None, :]
             ds += their_weights * (d_weights - mean[None, :])
@@ -142,24 +142,24 @@ def gradient_kernel(p: Side, q: Side, d_p: Gradients, partials: Gradients, plan:
     question = locate(q.layout, b)
 
     if job < p_tiles:
-        start = job * p.block
+        start = job * TILE
         if start < passage.length:
-            mine = tokens(p.layout, passage, start, p.block)
-            whole = _differentiate(p, mine, d_p, q, question, 0 * job, q.block, columns, plan)
+            mine = tokens(p.layout, passage, start, TILE)
+            whole = _differentiate(p, mine, d_p, q, question, 0 * job, TILE, columns, plan)
             _finish(p, mine, d_p, columns, whole)
-            start += p_tiles * p.block
+            start += p_tiles * TILE
         while start < passage.extent:  # ragged padding may reach past the last program's tile
-            padding = tokens(p.layout, passage, start, p.block)
-            _write(d_p, padding.rows, padding.owned, columns, _zeros(p.block, plan.columns))
-            start += p_tiles * p.block
+            padding = tokens(p.layout, passage, start, TILE)
+            _write(d_p, padding.rows, padding.owned, columns, _zeros(TILE, plan.columns))
+            start += p_tiles * TILE
     else:
         splits = plan.splits.to(tl.int32)
         split = (job - p_tiles) % splits
-        q_start = (job - p_tiles) // splits * q.block
-        p_start = split * p.block
+        q_start = (job - p_tiles) // splits * TILE
+        p_start = split * TILE
         if (q_start < question.length) & (p_start < passage.length):
-            tile = tokens(q.layout, question, q_start, q.block)
-            step = splits * p.block
+            tile = tokens(q.layout, question, q_start, TILE)
+            step = splits * TILE
             part = _differentiate(q, tile, partials, p, passage, p_start, step, columns, plan)
             _write(partials, split.to(tl.int64) * plan.q_rows + tile.rows, tile.real, columns, part)
 
@@ -184,7 +184,7 @@ def merge_gradients_kernel(
     question = locate(q.layout, b)
     while start < question.extent:
         mine = tokens(q.layout, question, start, BLOCK)
-        rows, written = partial_rows(mine, passage.length, p.block, plan, SPLITS)
+        rows, written = partial_rows(mine, passage.length, plan, SPLITS)
         d_keys, d_values, d_bias = _zeros(BLOCK, COLUMNS)
         if partials.keys is not None:
             d_keys = tl.sum(load_partials(partials.keys, rows, written, columns), 0)

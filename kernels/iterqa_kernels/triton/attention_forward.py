@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .attention_tiles import Plan, Side, load_partials, partial_rows, scores
+from .attention_tiles import TILE, Plan, Side, load_partials, partial_rows, scores
 from .tiles import INF, Matrix, Sequence, Tokens, dot, finite, load, locate, store, tokens
 
 
@@ -38,12 +38,12 @@ class Partials(NamedTuple):
 
 
 @triton.jit
-def _nothing(own: Side, plan: Plan) -> Softmax:
+def _nothing(plan: Plan) -> Softmax:
     return Softmax(
-        tl.full((own.block, plan.columns), 0.0, tl.float32),
-        tl.full((own.block,), -INF, tl.float32),
-        tl.full((own.block,), 0.0, tl.float32),
-        tl.full((own.block,), -1, tl.int32),
+        tl.full((TILE, plan.columns), 0.0, tl.float32),
+        tl.full((TILE,), -INF, tl.float32),
+        tl.full((TILE,), 0.0, tl.float32),
+        tl.full((TILE,), -1, tl.int32),
     )
 
 
@@ -59,9 +59,9 @@ def _attend(
     plan: Plan,
 ) -> Softmax:
     """Attend from a tile to the other side's tiles at start, start + step and so on."""
-    weighted, maximum, total, argmax = _nothing(own, plan)
+    weighted, maximum, total, argmax = _nothing(plan)
     while start < sequence.length:
-        theirs = tokens(other.layout, sequence, start, other.block)
+        theirs = tokens(other.layout, sequence, start, TILE)
         s = scores(own, mine, other, theirs, plan)
         largest = tl.max(s, 1)
         if own.argmax is not None:
@@ -110,23 +110,23 @@ def attend_kernel(p: Side, q: Side, partials: Partials, plan: Plan) -> None:
     question = locate(q.layout, b)
 
     if job < p_tiles:
-        start = job * p.block
+        start = job * TILE
         if start < passage.length:
-            mine = tokens(p.layout, passage, start, p.block)
-            whole = _attend(p, mine, q, question, 0 * job, q.block, columns, plan)
+            mine = tokens(p.layout, passage, start, TILE)
+            whole = _attend(p, mine, q, question, 0 * job, TILE, columns, plan)
             _finish(p, mine, columns, whole)
-            start += p_tiles * p.block
+            start += p_tiles * TILE
         while start < passage.extent:  # ragged padding may reach past the last program's tile
-            _finish(p, tokens(p.layout, passage, start, p.block), columns, _nothing(p, plan))
-            start += p_tiles * p.block
+            _finish(p, tokens(p.layout, passage, start, TILE), columns, _nothing(plan))
+            start += p_tiles * TILE
     elif partials is not None:
         splits = plan.splits.to(tl.int32)
         split = (job - p_tiles) % splits
-        q_start = (job - p_tiles) // splits * q.block
-        p_start = split * p.block
+        q_start = (job - p_tiles) // splits * TILE
+        p_start = split * TILE
         if (q_start < question.length) & (p_start < passage.length):
-            tile = tokens(q.layout, question, q_start, q.block)
-            step = splits * p.block
+            tile = tokens(q.layout, question, q_start, TILE)
+            step = splits * TILE
             part = _attend(q, tile, p, passage, p_start, step, columns, plan)
             rows = split.to(tl.int64) * plan.q_rows + tile.rows
             store(partials.weighted, rows, tile.real, columns, part.weighted)
@@ -154,7 +154,7 @@ def merge_kernel(
     question = locate(q.layout, b)
     while start < question.extent:
         mine = tokens(q.layout, question, start, BLOCK)
-        rows, written = partial_rows(mine, passage.length, p.block, plan, SPLITS)
+        rows, written = partial_rows(mine, passage.length, plan, SPLITS)
         maxima = tl.load(partials.stats + 2 * rows, mask=written, other=-INF)
         totals = tl.load(partials.stats + 2 * rows + 1, mask=written, other=0.0)
         parts = load_partials(partials.weighted, rows, written, columns)

@@ -13,12 +13,14 @@ from ..calls import Layout
 from .launch import Const
 from .tiles import INF, Matrix, Tokens, dot, load
 
+TILE = tl.constexpr(16)  # tokens; with 32, rows that are not 16-byte aligned spill registers
+DEPTH = tl.constexpr(32)  # columns that one step of an inner product covers
+
 
 class Side(NamedTuple):
     """The passage or the question. Fields are None where a call has no use for them."""
 
     layout: Layout
-    block: Const  # tokens in a tile
     keys: Matrix
     vals: Matrix  # the values; Triton keeps the name `values` for itself
     values_are_keys: bool
@@ -42,7 +44,6 @@ class Plan(NamedTuple):
     splits: int  # programs that share a question tile; split s takes every s-th passage tile
     q_rows: int  # Rq: split s keeps its partial results for row r at s * Rq + r
     columns: Const  # output columns of one program
-    depth: Const  # columns that one step of an inner product covers
     precision: str
 
 
@@ -50,8 +51,8 @@ class Plan(NamedTuple):
 def products(a: Matrix, a_tile: Tokens, b: Matrix, b_tile: Tokens, plan: Plan) -> tl.tensor:
     """a[a_tile] b[b_tile]ᵀ in float32, over the whole width."""
     total = tl.full((a_tile.t.shape[0], b_tile.t.shape[0]), 0.0, tl.float32)
-    for start in range(0, a.width, plan.depth):
-        columns = start + tl.arange(0, plan.depth)
+    for start in range(0, a.width, DEPTH):
+        columns = start + tl.arange(0, DEPTH)
         left = load(a, a_tile.rows, a_tile.real, columns)
         right = load(b, b_tile.rows, b_tile.real, columns)
         total = dot(left, tl.trans(right), total, plan.precision)
@@ -78,12 +79,12 @@ def scores(own: Side, mine: Tokens, other: Side, theirs: Tokens, plan: Plan) -> 
 
 @triton.jit
 def partial_rows(
-    tile: Tokens, p_length: tl.tensor, P_BLOCK: tl.constexpr, plan: Plan, SPLITS: tl.constexpr
+    tile: Tokens, p_length: tl.tensor, plan: Plan, SPLITS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Where the splits left their results for a question tile, and which did: [SPLITS, tokens]."""
     split = tl.arange(0, SPLITS)[:, None]
     rows = split.to(tl.int64) * plan.q_rows + tile.rows[None, :]
-    return rows, (split < plan.splits) & (split * P_BLOCK < p_length) & tile.real[None, :]
+    return rows, (split < plan.splits) & (split * TILE < p_length) & tile.real[None, :]
 
 
 @triton.jit

@@ -16,7 +16,6 @@ import functools
 import os
 import shutil
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np

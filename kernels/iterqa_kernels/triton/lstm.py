@@ -16,6 +16,7 @@ MAX_HIDDEN = 128
 
 _REGISTERS = 128  # for each thread: all that 512 can have, and two programs of 256 fit on an SM
 _RESIDENT = 64  # of them hold columns of the recurrent weights
+_RESIDENT_IN_WIDE_BACKWARD = 48  # with more columns to stream as well, 64 would spill
 _UNPACK_ROWS = Const(8)
 
 
@@ -46,7 +47,8 @@ def _pack(inputs: LstmInputs, *, transposed: bool) -> Packed:
     count, hidden = _direction_count(inputs), inputs.w_hh.shape[1]
     units = power_of_two(hidden, 16)
     data = inputs.x.new_empty((count, units // 4 + 1, 16 * units), dtype=torch.float32)
-    packed = Packed(data, Const(hidden), units, Const(min(hidden, _RESIDENT)))
+    resident = _RESIDENT_IN_WIDE_BACKWARD if transposed and hidden > _RESIDENT else _RESIDENT
+    packed = Packed(data, Const(hidden), units, Const(4 * cdiv(max(hidden - resident, 0), 4)))
     recurrent = inputs._replace(w_ih=None, w_ih_reverse=None)  # type: ignore[arg-type]
     grid = (units // 4 + 1, count)
     launch(pack_kernel, grid, data, *_directions(recurrent, count), packed, transposed)

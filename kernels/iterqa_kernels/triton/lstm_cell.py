@@ -25,7 +25,7 @@ def _tanh(x: tl.tensor, sigmoid_2x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _lane(gates: tl.tensor, lane: tl.constexpr) -> tl.tensor:
-    """One gate, [U, 1], by two shuffles. Triton 3.6 would take `tl.gather` through shared memory."""
+    """One gate, [U, 1], by two shuffles. Triton 3.6 takes `tl.gather` through shared memory."""
     return tl.sum(tl.where(tl.arange(0, 4)[None, :] == lane, gates, 0.0), 1)[:, None]
 
 

@@ -126,7 +126,7 @@ def forward_kernel(
     sequence = locate(layout, tl.program_id(0))
     direction = tl.program_id(1)
     if direction < DIRECTIONS:
-        held = load_columns(w, direction, 0, w.resident)
+        held = load_columns(w, direction, w.streamed, w.hidden)
         bias = load_bias(w, direction)
         state_row = Step(direction.to(tl.int64) * layout.batch + tl.program_id(0), True)
         h = _read(initial.h, state_row, 0, w)
@@ -172,7 +172,7 @@ def backward_kernel(
     sequence = locate(layout, tl.program_id(0))
     direction = tl.program_id(1)
     if direction < DIRECTIONS:
-        held = load_columns(w, direction, 0, w.resident)
+        held = load_columns(w, direction, w.streamed, w.hidden)
         state_row = Step(direction.to(tl.int64) * layout.batch + tl.program_id(0), True)
         c0 = _read(initial.c, state_row, 0, w)
         dh = _read(d_final.h, state_row, 0, w)

@@ -34,7 +34,7 @@ class Packed(NamedTuple):
     data: Any  # [K, U / 4 + 1, 16 U]
     hidden: Const
     units: Const  # U
-    resident: Const  # columns that stay in registers; the rest are read again at every step
+    streamed: Const  # the first columns, read again at every step; the rest stay in registers
 
 
 @triton.jit
@@ -99,9 +99,9 @@ def multiply(held: tl.tensor, w: Packed, direction: tl.tensor, v: tl.tensor) -> 
     column = 4 * tl.arange(0, w.units // 4)[:, None, None, None]
     v = tl.permute(tl.reshape(v, (w.units // 4, 4, 4)), (0, 2, 1))[:, None, :, :]
     terms = held * v
-    if w.resident < w.hidden:
-        streamed = load_columns(w, direction, w.resident, w.hidden)
-        terms = tl.where(column < w.resident, terms, streamed * v)
+    if w.streamed > 0:
+        streamed = load_columns(w, direction, 0, w.streamed)
+        terms = tl.where(column < w.streamed, streamed * v, terms)
     # A running sum becomes a chain of multiply-adds, where `tl.sum` may build a tree of products.
     is_last = column == (w.hidden - 1) // 4 * 4
     return tl.sum(tl.sum(tl.where(is_last, tl.cumsum(terms, 0), 0.0), 0), 2)

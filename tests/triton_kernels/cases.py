@@ -1,0 +1,101 @@
+"""Calls to compile, in a process whose Triton does not interpret.
+
+`python -m tests.triton_kernels.cases 90 lstm 50 float32` prints what each kernel of one takes.
+"""
+
+import os
+import sys
+
+import torch
+
+import iterqa_fast as iq
+from iterqa_fast.ops import layout
+from iterqa_fast.ops.attention import attention_rows
+from iterqa_fast.ops.lstm import lstm_rows
+
+
+def _empty(dtype, *shape):
+    return torch.empty(shape, dtype=dtype, requires_grad=True)
+
+
+def _differentiate(outputs):
+    outputs = [y for y in outputs if y is not None]
+    torch.autograd.backward(outputs, [torch.empty_like(y) for y in outputs])
+
+
+def _ragged(batch, steps):
+    return layout.ragged(torch.full([batch], steps), steps).layout
+
+
+def _weights(dtype, inputs, hidden, directions):
+    shapes = [(4 * hidden, inputs), (4 * hidden, hidden), (4 * hidden,), (4 * hidden,)]
+    return [[_empty(dtype, *shape) for shape in shapes] for _ in range(directions)]
+
+
+def lstm(hidden, dtype, batch, m, n):
+    """As the models call it."""
+    x, weights = _empty(dtype, batch * m, 4 * hidden), _weights(dtype, 4 * hidden, hidden, 2)
+    _differentiate(lstm_rows(x, _ragged(batch, m), weights))
+
+
+def packed_lstm(hidden, dtype, batch, m, n):
+    """As the drop-in layer calls it: with both states, and float32 weights as under autocast."""
+    x, weights = _empty(dtype, batch * m, 75), _weights(torch.float32, 75, hidden, 2)
+    at = layout.packed(torch.full([m], batch), batch * m, x.device)
+    state = [_empty(dtype, 2, batch, hidden) for _ in range(2)]
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        outputs = lstm_rows(x, at, weights, state, final_states=True)
+    _differentiate(outputs)
+
+
+def lstm_inference(hidden, dtype, batch, m, n):
+    with torch.no_grad():
+        iq.ops.lstm(_empty(dtype, batch, m, 100), _weights(dtype, 100, hidden, 1), [m] * batch)
+
+
+def coattention(width, dtype, batch, m, n):
+    masks = [torch.ones(batch, steps, dtype=torch.bool) for steps in (m, n)]
+    p, q = _empty(dtype, batch, m, width), _empty(dtype, batch, n, width)
+    _differentiate(iq.ops.coattention(p, q, *masks))
+
+
+def joined_attention(width, dtype, batch, m, n):
+    """As the models call it, in one direction."""
+    p, q = _empty(dtype, batch * m, width), _empty(dtype, batch * n, width)
+    at = _ragged(batch, m), _ragged(batch, n)
+    _differentiate(attention_rows(p, q, *at, both=False, join=True))
+
+
+def general_attention(width, dtype, batch, m, n):
+    """With every option."""
+    p, p_values, q, q_values = (_empty(dtype, batch, steps, width) for steps in (m, m, n, n))
+    biases = {"p_bias": _empty(dtype, batch, m), "q_bias": _empty(dtype, batch, n)}
+    options = {"p_values": p_values, "q_values": q_values, "scale": 0.5, "row_max": True}
+    _differentiate(iq.ops.attention(p, q, **biases, **options))
+
+
+def spans(max_len, dtype, batch, m, n):
+    logits = _empty(dtype, batch, m), _empty(dtype, batch, m)
+    mask = torch.ones(batch, m, dtype=torch.bool)
+    iq.ops.span_loss(*logits, [0] * batch, [0] * batch, mask).backward()
+    iq.ops.best_spans(*logits, mask, max_len, top_k=n)
+
+
+def compile_case(capability, case, size, precision, shapes=((3, 40, 9),)):
+    """Launches a case at each (B, M, N). Returns its kernels' resources, and the launch count."""
+    os.environ.pop("TRITON_INTERPRET", None)
+    from tests.triton_kernels import stub_driver
+
+    stub_driver.install(capability)
+    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    dtype = torch.float32 if precision == "tf32" else getattr(torch, precision)
+    with iq.use_backend("triton"):
+        for shape in shapes:
+            globals()[case](size, dtype, *shape)
+    kernels = [stub_driver.resources(kernel) for kernel in stub_driver.compiled_kernels()]
+    return kernels, len(stub_driver.launched)
+
+
+if __name__ == "__main__":
+    capability, case, size, precision = sys.argv[1:]
+    print(*compile_case(int(capability), case, int(size), precision)[0], sep="\n")

@@ -1,0 +1,105 @@
+"""What the compiler makes of the Triton kernels, through their own launchers and without a GPU."""
+
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from tests.triton_kernels.cases import compile_case
+from tests.triton_kernels.real_launcher import compare_launches
+
+pytestmark = [
+    pytest.mark.compiled,
+    pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux alone"),
+]
+
+SHARED_LIMIT = 48 * 1024  # what every device gives unasked; sm_86 and sm_89 stop at 99 KB
+REGISTER_FILE = 65536
+
+QUICK = [
+    (90, "lstm", 50, "float32"),
+    (80, "packed_lstm", 128, "bfloat16"),
+    (90, "coattention", 100, "float32"),
+    (80, "joined_attention", 100, "tf32"),
+    (90, "spans", 15, "float32"),
+]
+SLOW = [
+    (80, "lstm", 50, "float16"),
+    (90, "lstm", 128, "float32"),
+    (80, "lstm", 100, "float32"),
+    (90, "packed_lstm", 64, "bfloat16"),
+    (90, "packed_lstm", 120, "float16"),
+    (80, "packed_lstm", 1, "float32"),
+    (90, "lstm_inference", 80, "bfloat16"),
+    (86, "lstm_inference", 17, "tf32"),
+    (80, "coattention", 100, "float32"),
+    (90, "coattention", 100, "bfloat16"),
+    (90, "coattention", 600, "float32"),
+    (80, "coattention", 600, "float16"),
+    (90, "coattention", 1, "tf32"),
+    (90, "joined_attention", 240, "float16"),
+    (80, "general_attention", 200, "float32"),
+    (90, "general_attention", 127, "float16"),
+    (90, "general_attention", 301, "bfloat16"),
+    (89, "joined_attention", 1024, "bfloat16"),
+    (80, "spans", 15, "bfloat16"),
+]
+
+
+def new_process():
+    """This process's Triton may be the interpreter, which cannot compile."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    with new_process() as pool:
+        yield lambda *case: pool.submit(compile_case, *case).result()
+
+
+@pytest.mark.parametrize(
+    ("capability", "case", "size", "precision"),
+    [*QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW)],
+)
+def test_budgets(compiled, capability, case, size, precision):
+    kernels, launches = compiled(capability, case, size, precision)
+    assert launches >= len(kernels) >= 2
+    for kernel in kernels:
+        assert kernel["stack"] == 0, kernel
+        assert kernel["registers"] * kernel["threads"] <= REGISTER_FILE, kernel
+        assert kernel["shared"] <= SHARED_LIMIT, kernel
+        assert not kernel["atomics"], kernel
+        multiplies = "attention" in case and kernel["name"] in ("attend_kernel", "gradient_kernel")
+        assert kernel["tf32"] == (multiplies and precision == "tf32"), kernel
+        assert kernel["tensor_cores"] == (multiplies and precision != "float32"), kernel
+
+
+def test_a_step_keeps_the_weights_in_registers(compiled):
+    loops = {k["name"]: k["loop"] for k in compiled(90, "lstm", 50, "float32")[0]}
+    for name, loads in [("forward_kernel", 1), ("backward_kernel", 3)]:
+        loop = loops[name]
+        assert loop["LDG"] <= loads, loop
+        assert loop["BAR"] <= 2, loop
+        assert 50 <= loop["FFMA"] <= 70, loop
+        assert loop.total() <= 260, loop
+
+
+@pytest.mark.parametrize(
+    ("case", "size", "count"), [("lstm", 50, 5), ("coattention", 100, 4), ("spans", 15, 4)]
+)
+def test_no_length_or_batch_size_compiles_again(compiled, case, size, count):
+    shapes = [(1, 1, 1), (64, 16, 16), (1, 400, 100), (32, 17, 1), (7, 131, 11), (16, 1, 33)]
+    kernels, launches = compiled(90, case, size, "float32", shapes)
+    assert len(kernels) == count
+    assert launches == count * len(shapes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("case", "launches"), [("packed_lstm", 5), ("general_attention", 4)])
+def test_tritons_own_launcher_passes_what_the_ptx_declares(tmp_path, case, launches):
+    with new_process() as pool:
+        job = pool.submit(compare_launches, str(tmp_path), 90, case, 16, "bfloat16")
+        meant, came = job.result()
+    assert len(came) == launches
+    assert came == meant
