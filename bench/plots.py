@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, StrMethodFormatter
 
-from .results import Results
+from .contests import Results
 from .targets import ITERATIVE
 from .workloads import MATCH, STANDARD
 

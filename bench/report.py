@@ -11,8 +11,8 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from .contests import Contest, Results
 from .plots import plot_speedups
-from .results import Contest, Results
 from .targets import TARGETS
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"

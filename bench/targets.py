@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .results import Results
+from .contests import Results
 from .workloads import EXAMPLE, MATCH, ONE_PASSAGE, STANDARD, WIDE, Size
 
 ITERATIVE = Size(inputs=100, model="iterative")

@@ -30,6 +30,15 @@ def test_the_code_runs_and_prints_what_the_page_shows(name, capsys):
     assert all("cpu" in used[op] for op in ("lstm", "attention", "best_spans"))
 
 
+@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "docs" / "models.md"])
+def test_the_short_examples_run(page):
+    examples, namespace = list(EXAMPLE.finditer(page.read_text(encoding="utf-8"))), {}
+    with iq.ops.record_backends() as used:
+        for example in examples:
+            exec(example["code"], namespace)
+    assert used["lstm"] == {"cpu"}
+
+
 @pytest.mark.parametrize(("package", "name"), PUBLIC)
 def test_the_reference_has_every_public_name_and_parameter(package, name):
     text = (ROOT / "docs" / "layers.md").read_text(encoding="utf-8")

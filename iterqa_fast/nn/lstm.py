@@ -61,7 +61,7 @@ class LSTM(nn.LSTM):
         elif steps == 0:
             raise RuntimeError(f"the sequence length must be at least 1; got input {list(x.shape)}")
 
-        if self._goes_to_stock(x, batch, steps, dense=lengths is None):
+        if self._goes_to_stock(x, steps, dense=lengths is None):
             if lengths is None:
                 return super().forward(x, hx)
             return self._stock_with_lengths(x, hx, lengths)
@@ -84,7 +84,7 @@ class LSTM(nn.LSTM):
                     f"but its {name} has shape {list(indices.shape)}"
                 )
 
-        if self._goes_to_stock(x, layout.batch, layout.steps, dense=False):
+        if self._goes_to_stock(x, layout.steps, dense=False):
             return super().forward(pack, hx)
         y, state = self._layers(x, layout, None if hx is None else self.permute_hidden(hx, order))
         return PackedSequence(y, batch_sizes, order, inverse), self.permute_hidden(state, inverse)
@@ -104,12 +104,12 @@ class LSTM(nn.LSTM):
             cn.append(c)
         return x, (torch.cat(hn), torch.cat(cn))  # even of one layer: views refuse `detach_()`
 
-    def _goes_to_stock(self, x: Tensor, batch: int, steps: int, *, dense: bool) -> bool:
+    def _goes_to_stock(self, x: Tensor, steps: int, *, dense: bool) -> bool:
         dtype = compute_dtype(x)
         if self.proj_size:
             backends.fall_back("lstm", PROJECTION_REFUSAL, x.device)
             stock = True
-        elif dtype == torch.float32 and self._stock_is_faster(x.device, batch, steps, dense):
+        elif dtype == torch.float32 and self._stock_is_faster(x.device, steps, dense):
             stock = True
         else:
             stock = backends.choose("lstm", x.device, dtype, self.hidden_size) == "stock"
@@ -117,10 +117,10 @@ class LSTM(nn.LSTM):
             backends.record("lstm", "stock")
         return stock
 
-    def _stock_is_faster(self, device: torch.device, batch: int, steps: int, dense: bool) -> bool:
+    def _stock_is_faster(self, device: torch.device, steps: int, dense: bool) -> bool:
         # Checkpointing runs a training pass without gradients, then with. Both must choose alike.
         trains = self.training or torch.is_grad_enabled()
-        sizes = (self.input_size, self.hidden_size, batch, steps)
+        sizes = (self.hidden_size, steps)
         return backends.is_auto() and crossover.stock_is_faster(device, *sizes, dense, trains)
 
     def _stock_with_lengths(

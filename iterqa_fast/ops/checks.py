@@ -36,6 +36,10 @@ def check_tensor(
 
     It must share its device with `like` and, outside autocast, its dtype.
     """
+    if like is not None and type(tensor) is torch.nn.Parameter:  # a layer's weight: be quick
+        found = (tensor.shape, tensor.dtype, tensor.device, tensor.layout)
+        if found == (tuple(shape), like.dtype, like.device, torch.strided):
+            return
     _check_shape(name, tensor, shape)
     if not tensor.is_floating_point():
         raise TypeError(f"{name} must have a floating-point dtype; got {tensor.dtype}")

@@ -12,13 +12,7 @@ _LONGEST_PACKED_TRAINING = 20  # that loop's backward pass is quadratic in the l
 
 
 def stock_is_faster(
-    device: torch.device,
-    input_size: int,
-    hidden_size: int,
-    batch: int,
-    steps: int,
-    dense: bool,
-    trains: bool,
+    device: torch.device, hidden_size: int, steps: int, dense: bool, trains: bool
 ) -> bool:
     """Asked under "auto" alone, of float32 calls. `dense` means neither packed nor with lengths."""
     if device.type != "cpu":

@@ -11,7 +11,7 @@ DEFAULT_MODEL = "iterative"
 # Henighan gives the batch size and the clipping. The rate, its decay and the averaging are ours.
 _ITERATIVE = Settings(
     model="iterative",
-    epochs=6,
+    epochs=4,
     batch_size=32,
     learning_rate=0.003,
     schedule="linear",
@@ -37,7 +37,7 @@ PRESETS = {
     for settings in (
         _ITERATIVE,
         _ITERATIVE.changed({"model": "single-attention"}),
-        _ITERATIVE.changed({"model": "iterative-plus"}),
+        _ITERATIVE.changed({"model": "iterative-plus", "epochs": 6}),
         _BIDAF.changed({"model": "baseline"}),
         _BIDAF.changed(
             {"model": "match-lstm", "decay_rate": 0.95, "decay_steps": 2500, "clip_norm": 10.0}

@@ -80,14 +80,21 @@ def test_where_stock_is_faster_auto_uses_it_in_silence(monkeypatch):
     with iq.use_backend("cpu"), iq.ops.record_backends() as used:
         ours(x)
     assert used == {"lstm": {"cpu"}}
-    sizes = [(2, 5, True, True), (2, 5, False, False), (2, 4, False, False)]
-    assert asked == [(cpu, 4, 3, *rest) for rest in sizes]
+    sizes = [(5, True, True), (5, False, False), (4, False, False)]
+    assert asked == [(cpu, 3, *rest) for rest in sizes]
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("hidden", [50, 100, 128])
 def test_a_batch_of_passages_is_never_left_to_stock(device, hidden):
-    assert not crossover.stock_is_faster(torch.device(device), 200, hidden, 32, 300, False, True)
+    assert not crossover.stock_is_faster(torch.device(device), hidden, 300, False, True)
+
+
+@pytest.mark.parametrize(("lengths", "backend"), [(None, "stock"), ([2], "cpu")])
+def test_a_wide_layer_leaves_only_dense_input_to_stock(lengths, backend):
+    with iq.ops.record_backends() as used:
+        iq.nn.LSTM(2, 300)(torch.zeros(2, 1, 2), lengths=lengths)
+    assert used == {"lstm": {backend}}
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
