@@ -88,18 +88,11 @@ def read_tests(report: Path) -> Findings:
 
 
 def read_benchmarks(report: Path) -> Findings:
-    rows = [
-        {
-            "group": row["group"],
-            "name": row["name"],
-            "median_ms": 1000 * row["stats"]["median"],
-            "min_ms": 1000 * row["stats"]["min"],
-            "rounds": row["stats"]["rounds"],
-            **row["extra_info"],
-        }
-        for row in json.loads(report.read_text())["benchmarks"]
-    ]
-    return {"problems": [] if rows else ["nothing was timed"], "benchmarks": rows}
+    """pytest-benchmark's own report, less the single timings."""
+    timings = json.loads(report.read_text())
+    for row in timings["benchmarks"]:
+        row["stats"].pop("data", None)
+    return {"problems": [] if timings["benchmarks"] else ["nothing was timed"], "report": timings}
 
 
 def _pytest(*arguments: str) -> list[str]:

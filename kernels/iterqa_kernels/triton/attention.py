@@ -64,6 +64,7 @@ def _plan(call: AttentionCall, width: int, *, passage: bool, question: bool) -> 
         splits=min(splits, p_tiles, int(_MAX_SPLITS)),
         q_rows=q.shape[0],
         columns=power_of_two(min(width, _MAX_COLUMNS), 32),
+        depth=Const(128 // q.itemsize),
         precision="tf32" if allows_tf32 else "ieee",
     )
 
@@ -80,7 +81,8 @@ def _partial_matrix(call: AttentionCall, plan: Plan, whole: Any) -> Any:
 def _run_tiles(kernel: Any, p: Side, q: Side, width: int, plan: Plan, *buffers: Any) -> None:
     jobs = plan.p_tiles + plan.q_tiles * plan.splits
     grid = (p.layout.batch * jobs, cdiv(width, plan.columns))
-    launch(kernel, grid, p.keys.data, p, q, *buffers, plan, warps=8 if plan.columns > 128 else 4)
+    warps = 8 if plan.columns * plan.depth > 4096 else 4  # four would spill their registers
+    launch(kernel, grid, p.keys.data, p, q, *buffers, plan, warps=warps)
 
 
 def _run_merge(kernel: Any, p: Side, q: Side, width: int, plan: Plan, *buffers: Any) -> None:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .attention_tiles import DEPTH, TILE, Plan, Side, load_partials, partial_rows, products, scores
+from .attention_tiles import TILE, Plan, Side, load_partials, partial_rows, products, scores
 from .tiles import Sequence, Tokens, dot, load, locate, store, tokens
 
 
@@ -36,13 +36,13 @@ def _zeros(BLOCK: tl.constexpr, COLUMNS: tl.constexpr) -> Gradients:
 
 
 @triton.jit
-def _softmax_terms(side: Side, tile: Tokens) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _softmax_terms(side: Side, tile: Tokens, plan: Plan) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """For each token: its largest score, 1 / its sum, and rowsum(d_context ∘ context)."""
     maximum = tl.load(side.stats + 2 * tile.rows, mask=tile.real, other=0.0)
     total = tl.load(side.stats + 2 * tile.rows + 1, mask=tile.real, other=0.0)
-    terms = tl.full((TILE, DEPTH), 0.0, tl.float32)
-    for start in range(0, side.context.width, DEPTH):
-        columns = start + tl.arange(0, DEPTH)
+    terms = tl.full((TILE, plan.depth), 0.0, tl.float32)
+    for start in range(0, side.context.width, plan.depth):
+        columns = start + tl.arange(0, plan.depth)
         context = load(side.context, tile.rows, tile.real, columns).to(tl.float32)
         terms += context * load(side.d_context, tile.rows, tile.real, columns).to(tl.float32)
     return maximum, tl.where(total == 0.0, 0.0, 1.0 / total), tl.sum(terms, 1)
@@ -71,13 +71,13 @@ def _differentiate(
     """A tile's gradients from the other side's tiles at start, start + step and so on."""
     d_keys, d_values, d_bias = _zeros(TILE, plan.columns)
     if own.d_context is not None:
-        my_maximum, my_share, my_mean = _softmax_terms(own, mine)
+        my_maximum, my_share, my_mean = _softmax_terms(own, mine, plan)
     while start < sequence.length:
         theirs = tokens(other.layout, sequence, start, TILE)
         s = scores(own, mine, other, theirs, plan)
         ds = tl.full(s.shape, 0.0, tl.float32)
         if other.d_context is not None:
-            maximum, share, mean = _softmax_terms(other, theirs)
+            maximum, share, mean = _softmax_terms(other, theirs, plan)
             d_weights = products(own.vals, mine, other.d_context, theirs, plan)
             their_weights = tl.exp(s - maximum[None, :]) * share[None, :]
             ds += their_weights * (d_weights - mean[None, :])

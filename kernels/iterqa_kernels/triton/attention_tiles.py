@@ -14,7 +14,6 @@ from .launch import Const
 from .tiles import INF, Matrix, Tokens, dot, load
 
 TILE = tl.constexpr(16)  # tokens; with 32, rows that are not 16-byte aligned spill registers
-DEPTH = tl.constexpr(32)  # columns that one step of an inner product covers
 
 
 class Side(NamedTuple):
@@ -44,6 +43,7 @@ class Plan(NamedTuple):
     splits: int  # programs that share a question tile; split s takes every s-th passage tile
     q_rows: int  # Rq: split s keeps its partial results for row r at s * Rq + r
     columns: Const  # output columns of one program
+    depth: Const  # columns that one step of an inner product covers
     precision: str
 
 
@@ -51,8 +51,8 @@ class Plan(NamedTuple):
 def products(a: Matrix, a_tile: Tokens, b: Matrix, b_tile: Tokens, plan: Plan) -> tl.tensor:
     """a[a_tile] b[b_tile]ᵀ in float32, over the whole width."""
     total = tl.full((a_tile.t.shape[0], b_tile.t.shape[0]), 0.0, tl.float32)
-    for start in range(0, a.width, DEPTH):
-        columns = start + tl.arange(0, DEPTH)
+    for start in range(0, a.width, plan.depth):
+        columns = start + tl.arange(0, plan.depth)
         left = load(a, a_tile.rows, a_tile.real, columns)
         right = load(b, b_tile.rows, b_tile.real, columns)
         total = dot(left, tl.trans(right), total, plan.precision)
