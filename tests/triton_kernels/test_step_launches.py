@@ -59,7 +59,11 @@ def count_launches(backend, precision):
 
 @pytest.mark.parametrize(
     ("backend", "precision", "ours", "products", "others"),
-    [("cuda", "float32", 32, 16, 84), ("cuda", "bfloat16", 32, 16, 90), ("triton", "float32", 35, 16, 92)],
+    [
+        ("cuda", "float32", 32, 16, 84),
+        ("cuda", "bfloat16", 32, 16, 90),
+        ("triton", "float32", 35, 16, 92),
+    ],
 )
 def test_launches_of_a_training_step(backend, precision, ours, products, others):
     cuda, triton, operators = count_launches(backend, precision)

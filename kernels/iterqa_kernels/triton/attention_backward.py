@@ -134,9 +134,9 @@ def _finish(
 @triton.jit
 def gradient_kernel(p: Side, q: Side, d_p: Gradients, partials: Gradients, plan: Plan) -> None:
     """Grid: (batch * (p_tiles + q_tiles * splits), column slices)."""
-    b = tl.program_id(0) % p.layout.batch.to(tl.int32)
-    job = tl.program_id(0) // p.layout.batch.to(tl.int32)
-    p_tiles = plan.p_tiles.to(tl.int32)
+    b = tl.program_id(0) % tl.cast(p.layout.batch, tl.int32)
+    job = tl.program_id(0) // tl.cast(p.layout.batch, tl.int32)
+    p_tiles = tl.cast(plan.p_tiles, tl.int32)
     columns = tl.program_id(1) * plan.columns + tl.arange(0, plan.columns)
     passage = locate(p.layout, b)
     question = locate(q.layout, b)
@@ -153,7 +153,7 @@ def gradient_kernel(p: Side, q: Side, d_p: Gradients, partials: Gradients, plan:
             _write(d_p, padding.rows, padding.owned, columns, _zeros(TILE, plan.columns))
             start += p_tiles * TILE
     else:
-        splits = plan.splits.to(tl.int32)
+        splits = tl.cast(plan.splits, tl.int32)
         split = (job - p_tiles) % splits
         q_start = (job - p_tiles) // splits * TILE
         p_start = split * TILE
@@ -176,7 +176,7 @@ def merge_gradients_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Grid: (batch * tiles of BLOCK question tokens, slices of COLUMNS)."""
-    batch = p.layout.batch.to(tl.int32)
+    batch = tl.cast(p.layout.batch, tl.int32)
     b = tl.program_id(0) % batch
     start = tl.program_id(0) // batch * BLOCK
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)

@@ -102,9 +102,9 @@ def _finish(own: Side, mine: Tokens, columns: tl.tensor, softmax: Softmax) -> No
 @triton.jit
 def attend_kernel(p: Side, q: Side, partials: Partials, plan: Plan) -> None:
     """Grid: (batch * (p_tiles + q_tiles * splits), column slices)."""
-    b = tl.program_id(0) % p.layout.batch.to(tl.int32)
-    job = tl.program_id(0) // p.layout.batch.to(tl.int32)
-    p_tiles = plan.p_tiles.to(tl.int32)
+    b = tl.program_id(0) % tl.cast(p.layout.batch, tl.int32)
+    job = tl.program_id(0) // tl.cast(p.layout.batch, tl.int32)
+    p_tiles = tl.cast(plan.p_tiles, tl.int32)
     columns = tl.program_id(1) * plan.columns + tl.arange(0, plan.columns)
     passage = locate(p.layout, b)
     question = locate(q.layout, b)
@@ -120,7 +120,7 @@ def attend_kernel(p: Side, q: Side, partials: Partials, plan: Plan) -> None:
             _finish(p, tokens(p.layout, passage, start, TILE), columns, _nothing(plan))
             start += p_tiles * TILE
     elif partials is not None:
-        splits = plan.splits.to(tl.int32)
+        splits = tl.cast(plan.splits, tl.int32)
         split = (job - p_tiles) % splits
         q_start = (job - p_tiles) // splits * TILE
         p_start = split * TILE
@@ -146,7 +146,7 @@ def merge_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Grid: (batch * tiles of BLOCK question tokens, slices of COLUMNS)."""
-    batch = p.layout.batch.to(tl.int32)
+    batch = tl.cast(p.layout.batch, tl.int32)
     b = tl.program_id(0) % batch
     start = tl.program_id(0) // batch * BLOCK
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)

@@ -63,7 +63,7 @@ def locate(layout: Layout, b: tl.tensor) -> Sequence:
         length = tl.maximum(tl.minimum(tl.load(layout.lengths + b), length), 0)
     if layout.step_offsets is not None:
         extent = length
-    return Sequence(first, length.to(tl.int32), extent.to(tl.int32))
+    return Sequence(first, length.to(tl.int32), tl.cast(extent, tl.int32))
 
 
 @triton.jit
