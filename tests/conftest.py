@@ -24,4 +24,8 @@ def target(request):
             from tests import emulator
 
             stack.enter_context(emulator.activate())
+        elif target.simulated:
+            from tests.triton_kernels.interpreter import quickened
+
+            stack.enter_context(quickened())
         yield target
