@@ -29,7 +29,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     """`@pytest.mark.sweep(of=f)` takes a test's cases from `f(depth)`."""
     if marker := metafunc.definition.get_closest_marker("sweep"):
         depth = metafunc.config.getoption("depth", "default")
-        metafunc.parametrize(("size", "contender", "graphed"), marker.kwargs["of"](depth))
+        names = [n for n in ("size", "contender", "graphed", "form") if n in metafunc.fixturenames]
+        metafunc.parametrize(names, marker.kwargs["of"](depth))
 
 
 @pytest.fixture(scope="session")

@@ -11,13 +11,13 @@ from torch import Tensor
 
 import iterqa_fast as iq
 
-from .workloads import Size
+from .workloads import TARGETED, Size
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 OURS = ("cuda", "triton") if ON_GPU else ("cpu",)
 
-_SECONDS_PER_CASE = 0.2 if ON_GPU else 0.7
+_SECONDS, _TURNS = (0.1, 1) if ON_GPU else (0.4, 4)
 _TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _TF32_TOLERANCE = _TOLERANCES[torch.float16]  # it has as many bits
 
@@ -46,29 +46,47 @@ def backend_of(contender: str) -> str:
 
 
 def cases(sizes: Sequence[Size], contenders: Callable[[Size], Sequence[str]]) -> list[Any]:
-    """Parameters (size, contender, graphed), with the rivals for each size next to each other."""
+    """Parameters (size, contender, graphed), with the rivals for each size next to each other.
+
+    Where a target hangs on the result they take several turns, since a shared machine's speed
+    drifts from second to second.
+    """
     return [
-        pytest.param(size, name, graphed, id=f"{size}-{name}{'-graphed' * graphed}")
+        pytest.param(size, name, graphed, id=f"{size}-{name}{'-graphed' * graphed}-turn{turn}")
         for size in sizes
         for graphed in ((False, True) if ON_GPU else (False,))
+        for turn in range(_TURNS if size.but(threads=None) in TARGETED else 1)
         for name in contenders(size)
+        if not (turn and name == "packed")
     ]
+
+
+class _Entry:
+    """A contender's case, and what its first call gave."""
+
+    def __init__(self, work: Work, contender: str, size: Size) -> None:
+        torch.manual_seed(0)
+        self.case = work.build(contender, size)
+        with iq.use_backend(self.case.backend):
+            self.results = [result.detach().float() for result in self.case.results()]
+        self.peak_bytes: int | None = None
 
 
 class Harness:
     def __init__(self) -> None:
         self._subject: tuple[str, Size] | None = None
-        self._results: dict[str, list[Tensor]] = {}
+        self._entries: dict[str, _Entry] = {}
 
     def __call__(
         self, benchmark: Any, work: Work, size: Size, contender: str, graphed: bool = False
     ) -> None:
-        case = _built(work, contender, size)
+        entry = self._checked(work, size, contender)
+        case = entry.case
         if graphed and not case.capturable:
             pytest.skip("it waits for the host, so no graph can hold it")
-        self._check(work, size, contender, case)
         with _threads(size.threads), iq.use_backend(case.backend):
-            memory = peak_bytes(case.run)
+            if entry.peak_bytes is None:
+                entry.peak_bytes = peak_bytes(case.run)
             time_calls(benchmark, _captured(case.run) if graphed else case.run)
         benchmark.group = f"{work.name}, {size}{', graphed' * graphed}"
         benchmark.extra_info.update(
@@ -77,36 +95,28 @@ class Harness:
             contender=contender,
             ours=contender in work.ours,
             graphed=graphed,
-            peak_bytes=memory,
+            peak_bytes=entry.peak_bytes,
             flops=case.flops,
         )
 
-    def _check(self, work: Work, size: Size, contender: str, case: Case) -> None:
+    def _checked(self, work: Work, size: Size, contender: str) -> _Entry:
         if self._subject != (work.name, size):
-            self._subject, self._results = (work.name, size), {}
+            self._subject, self._entries = (work.name, size), {}
         judge = work.peer if contender in work.ours else work.ours[0]
-        if judge not in self._results:
-            self._results[judge] = _results_of(_built(work, judge, size))
-        self._results[contender] = _results_of(case)
+        for name in (contender, judge):
+            if name not in self._entries:
+                self._entries[name] = _Entry(work, name, size)
         tf32 = size.dtype == torch.float32 and torch.backends.cuda.matmul.allow_tf32
         tolerance = _TF32_TOLERANCE if tf32 else _TOLERANCES[size.dtype]
-        for k, pair in enumerate(zip(self._results[contender], self._results[judge], strict=True)):
-            error = float((pair[0] - pair[1]).norm() / pair[1].norm().clamp(min=1e-30))
+        pairs = zip(self._entries[contender].results, self._entries[judge].results, strict=True)
+        for k, (got, want) in enumerate(pairs):
+            error = float((got - want).norm() / want.norm().clamp(min=1e-30))
             assert error < tolerance, f"result {k} of {contender} is {error:.1e} off {judge}'s"
+        return self._entries[contender]
 
 
-def _built(work: Work, contender: str, size: Size) -> Case:
-    torch.manual_seed(0)
-    return work.build(contender, size)
-
-
-def _results_of(case: Case) -> list[Tensor]:
-    with iq.use_backend(case.backend):
-        return [result.detach().float() for result in case.results()]
-
-
-def time_calls(benchmark: Any, run: Callable[[], Any], seconds: float = _SECONDS_PER_CASE) -> None:
-    """Times calls for about that long. The first one warms up, and says how many will fit."""
+def time_calls(benchmark: Any, run: Callable[[], Any]) -> None:
+    """Times calls for a fraction of a second. The first says how many will fit."""
 
     def finished() -> None:
         run()
@@ -116,7 +126,7 @@ def time_calls(benchmark: Any, run: Callable[[], Any], seconds: float = _SECONDS
     began = time.perf_counter()
     finished()
     once = time.perf_counter() - began
-    benchmark.pedantic(finished, rounds=max(round(seconds / once), 5 if once < 0.7 else 2))
+    benchmark.pedantic(finished, rounds=max(round(_SECONDS / once), 3 if once < 0.5 else 1))
 
 
 def peak_bytes(run: Callable[[], Any]) -> int:

@@ -6,8 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, StrMethodFormatter
 
 from .contests import Results
-from .targets import ITERATIVE
-from .workloads import MATCH, STANDARD
+from .workloads import ITERATIVE, MATCH, STANDARD
 
 LINES = {  # work -> the size round which it is swept
     "bi-LSTM": STANDARD,

@@ -42,8 +42,9 @@ def describe(contest: Contest) -> str:
     size = contest.size
     notes = [
         size.model,
+        contest.work.removeprefix("example step, ") * contest.work.startswith("example"),
         f"{size.batch} × {size.length or 'SQuAD'}",
-        f"{size.inputs} × {size.hidden}",
+        f"{size.inputs} × {size.hidden}" if size.hidden else "",
         size.as_json()["dtype"].replace("float32", ""),
         f"{size.threads} thread" if size.threads else "",
         "graphed" * contest.graphed,
@@ -82,6 +83,7 @@ def section(results: Results, picture: str) -> str:
     groups: dict[str, list[Contest]] = {}
     for contest in results:
         title = "Training steps" if contest.size.model else contest.work
+        title = "The example's step" if title.startswith("example") else title
         groups.setdefault(title, []).append(contest)
     parts = [opening, target_table(results), f"![Speed-up by length and batch size]({picture})"]
     for title, contests in groups.items():

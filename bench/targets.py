@@ -4,11 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .contests import Results
-from .workloads import EXAMPLE, MATCH, ONE_PASSAGE, STANDARD, WIDE, Size
-
-ITERATIVE = Size(inputs=100, model="iterative")
-BIDAF = Size(batch=20, inputs=100, hidden=120, model="bidaf")
-
+from .workloads import BIDAF, EXAMPLE, ITERATIVE, MATCH, ONE_PASSAGE, STANDARD, WIDE, Size
 
 Figure = Callable[[Results], float]  # raises KeyError if it was not measured
 

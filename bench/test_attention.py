@@ -57,6 +57,7 @@ def coattention_cases(depth: str) -> list[Any]:
 
 def match_lstm_cases(depth: str) -> list[Any]:
     sizes = sweep(MATCH, depth, ON_GPU, hidden=(50,), light=False)
+    sizes += [MATCH.but(length=300)] * (depth == "default")
     return cases(sizes, lambda size: [OURS[0], "loop"])
 
 

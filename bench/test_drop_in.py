@@ -20,14 +20,14 @@ FORMS = ("packed", "dense")
 # The sizes that published readers use, a decoder's single step, and the two extremes.
 QUICK = [Size(inputs=200, hidden=100)]
 SIZES = [
-    *(Size(inputs=2 * width, hidden=width) for width in (50, 80, 100, 120, 128, 150, 200)),
+    *(Size(16, inputs=2 * width, hidden=width) for width in (50, 80, 100, 120, 128, 150, 200)),
     Size(batch=4, length=1000, inputs=200, hidden=100),
     Size(length=11, inputs=200, hidden=100),
     Size(length=1, inputs=200, hidden=100),
     Size(batch=1, length=1, inputs=200, hidden=100),
     Size(inputs=2, hidden=1),
-    Size(length=30, inputs=600, hidden=300),
-    Size(batch=8, length=30, inputs=400, hidden=1150),
+    Size(batch=4, inputs=600, hidden=300),
+    Size(batch=2, length=11, inputs=400, hidden=1150),
 ]
 
 
@@ -65,23 +65,21 @@ def layer(form: str, contender: str, size: Size) -> Case:
 
 def layer_cases(depth: str) -> list[Any]:
     return [
-        pytest.param(size, name, False, id=f"{size}-{name}")
+        pytest.param(size, name, form, id=f"{form}-{size}-{name}")
+        for form in FORMS
         for size in (QUICK if depth == "quick" else SIZES)
         for name in CONTENDERS
     ]
 
 
 @pytest.mark.parametrize("contender", CONTENDERS)
-@pytest.mark.parametrize("form", [*FORMS, "packed, dropout 0.2"])
+@pytest.mark.parametrize("form", ["packed"] * 3 + ["packed, dropout 0.2", "dense"])
 def test_example(benchmark: Any, measure: Harness, form: str, contender: str) -> None:
     work = Work(f"example step, {form}", partial(example_step, form), "stock", CONTENDERS[:1])
     measure(benchmark, work, EXAMPLE, contender)
 
 
 @pytest.mark.sweep(of=layer_cases)
-@pytest.mark.parametrize("form", FORMS)
-def test_layer(
-    benchmark: Any, measure: Harness, form: str, size: Size, contender: str, graphed: bool
-) -> None:
+def test_layer(benchmark: Any, measure: Harness, size: Size, contender: str, form: str) -> None:
     work = Work(f"nn.LSTM, {form}", partial(layer, form), "stock", CONTENDERS[:1])
-    measure(benchmark, work, size, contender, graphed)
+    measure(benchmark, work, size, contender)

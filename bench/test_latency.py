@@ -75,7 +75,8 @@ def test_second_run_to_its_first_step(benchmark: Any, folder: Path) -> None:
     benchmark.extra_info["work"] = "first step"
 
 
-def test_matmul(benchmark: Any) -> None:
+@pytest.mark.parametrize("turn", range(4))
+def test_matmul(benchmark: Any, turn: int) -> None:
     size = 8192 if ON_GPU else 1024
     a, b, c = torch.randn(3, size, size, device=DEVICE)
     time_calls(benchmark, lambda: torch.mm(a, b, out=c))

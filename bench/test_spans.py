@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, pad
 import iterqa_fast as iq
 
 from .harness import DEVICE, ON_GPU, OURS, Case, Harness, Work, backend_of, cases, differentiated
-from .workloads import STANDARD, Size, mask_of, random_rows, sweep
+from .workloads import Size, mask_of, random_rows, sweep
 
 MAX_LEN = 15
 SERVING = OURS[-1:]  # the span ops have one kernel for each device
@@ -52,12 +52,14 @@ def best_spans(contender: str, size: Size) -> Case:
 
 
 def span_cases(depth: str) -> list[Any]:
-    return cases(sweep(STANDARD, depth, ON_GPU), lambda size: [*SERVING, "eager"])
+    return cases(sweep(Size(inputs=0, hidden=0), depth, ON_GPU), lambda size: [*SERVING, "eager"])
 
 
-@pytest.mark.parametrize("op", [span_loss, best_spans])
 @pytest.mark.sweep(of=span_cases)
-def test_spans(
-    benchmark: Any, measure: Harness, size: Size, contender: str, graphed: bool, op: Any
-) -> None:
-    measure(benchmark, Work(op.__name__, op, "eager", SERVING), size, contender, graphed)
+def test_loss(benchmark: Any, measure: Harness, size: Size, contender: str, graphed: bool) -> None:
+    measure(benchmark, Work("span loss", span_loss, "eager", SERVING), size, contender, graphed)
+
+
+@pytest.mark.sweep(of=span_cases)
+def test_best(benchmark: Any, measure: Harness, size: Size, contender: str, graphed: bool) -> None:
+    measure(benchmark, Work("best spans", best_spans, "eager", SERVING), size, contender, graphed)

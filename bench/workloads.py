@@ -62,6 +62,9 @@ WIDE = Size(inputs=240, hidden=120)
 MATCH = WIDE.but(batch=20)
 EXAMPLE = Size(inputs=100, hidden=100)
 ONE_PASSAGE = Size(batch=1, length=140)
+ITERATIVE = Size(inputs=100, model="iterative")
+BIDAF = Size(batch=20, inputs=100, hidden=120, model="bidaf")
+TARGETED = (STANDARD, WIDE, MATCH, EXAMPLE, ONE_PASSAGE, ITERATIVE, BIDAF)
 
 
 def sweep(

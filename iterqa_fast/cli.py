@@ -1,5 +1,6 @@
 """The `iterqa` command: flags in, one call, and errors as messages."""
 
+import gc
 import io
 import json
 import shlex
@@ -206,6 +207,7 @@ def _command() -> str:
 
 def main() -> None:
     """Runs the command line. A fault that the user can correct is one message, and status 1."""
+    gc.freeze()  # or each full collection walks all of torch: half a second while a corpus loads
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -71,12 +71,12 @@ def test_the_standard_workload_has_squads_lengths():
 
 def test_the_report_shows_a_run_and_marks_a_missed_target(tmp_path):
     results, page = tmp_path / "bench.json", tmp_path / "page.md"
-    flags = ["--benchmark-only", "--quick", "-k", "coattention and not sdpa and not compiled"]
+    flags = ["--benchmark-only", "--quick", "-k", "coattention and turn0 and not sdpa"]
     command = [sys.executable, "-m", "pytest", "bench", *flags, "--benchmark-json", results]
     subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
     data = json.loads(results.read_text())
     for entry in data["benchmarks"]:
-        entry["stats"]["median"] = 0.004 if entry["extra_info"]["ours"] else 0.002
+        entry["stats"]["min"] = 0.004 if entry["extra_info"]["ours"] else 0.002
     results.write_text(json.dumps(data))
     page.write_text(MARKS.format(harness.DEVICE.type))
 

@@ -4,9 +4,10 @@
 //   dS = A ∘ (dC_P V_Qᵀ - rowsum(A ∘ dC_P V_Qᵀ)) + B ∘ (V_P dC_Qᵀ - rowsum(dC_Q ∘ C_Q)ᵀ)
 //   dP = scale * dS Q      dQ = scale * dSᵀ P      dV_P = B dC_Q      dV_Q = Aᵀ dC_P
 //
-// A task owns one example. It packs the question's real tokens once, then walks the passage's in
-// tiles, and S exists only as one tile in the cache. Rows finish inside a tile; columns carry a
-// running maximum, sum and accumulator from tile to tile. Any lengths and widths work.
+// A task owns one example, and walks its passage's real tokens in tiles. S exists only as one tile
+// in the cache, transposed: a vector's lanes are passage tokens, so a short question wastes none
+// and its softmax needs no shuffle. Rows of S finish inside a tile; columns carry a running
+// maximum, sum and accumulator from tile to tile. Any lengths and widths work.
 
 #include <limits>
 
@@ -18,6 +19,8 @@ namespace iq::IQ_ISA {
 namespace {
 
 constexpr int64_t kTile = kBlockRows;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+static_assert(kTile % kLanes == 0);
 
 // What both passes know, and one thread's scratch.
 struct Pass {
@@ -27,18 +30,23 @@ struct Pass {
   const IqTensor& p_values = in.p_values.rows ? in.p_values : in.p;
   const IqTensor& q_values = in.q_values.rows ? in.q_values : in.q;
   const int64_t width = in.p.cols, p_width = p_values.cols, q_width = q_values.cols;
+  const int64_t widest = std::max({width, p_width, q_width});
   const int64_t joined = call.spec.join ? width : 0;  // where the contexts start in c_p and c_q
   const int64_t longest = questions.longest();
   const float scale = call.spec.scale;
 
-  const Matrix keys_t{width, longest};  // Qᵀ
-  const Matrix scores{kTile, longest};
-  const Matrix per_column{4, longest};
-  float *const column_bias = per_column[0], *const column_max = per_column[1];
+  const Matrix tile{kTile, widest}, tile_t{widest, kTile};  // a product's right operand
+  const Matrix scores{2 * longest, kTile};                  // Sᵀ, then room for backward's Bᵀ
+  const Matrix weights{longest, kTile};                     // Aᵀ
+  const Matrix per_row{4, kTile}, per_column{2, longest};
+  float *const row_bias = per_row[0], *const row_top = per_row[1], *const row_sum = per_row[2];
 
-  // The example at hand: its sizes, with N also rounded up to whole vectors, and its rows.
-  int64_t m = 0, n = 0, padded = 0;
+  // The example at hand: its sizes and its rows.
+  int64_t m = 0, n = 0;
   const int64_t *p_rows = nullptr, *q_rows = nullptr;
+  // The tile at hand: its rows, and their count, which `padded` rounds up to whole vectors.
+  const int64_t* rows = nullptr;
+  int64_t count = 0, padded = 0;
 
   Pass(const IqAttention& call, const Tokens& passages, const Tokens& questions)
       : call(call), passages(passages), questions(questions) {}
@@ -47,39 +55,48 @@ struct Pass {
   bool open(int64_t b) {
     m = passages.length(b);
     n = questions.length(b);
-    padded = ceil_div(n, kLanes) * kLanes;
     p_rows = passages.rows(b);
     q_rows = questions.rows(b);
-    if (!m || !n) return false;
-    pack_transposed(keys_t, Rows(in.q, q_rows), n, width);
-    const Rows bias(in.q_bias, q_rows);
-    std::fill(column_bias + n, column_bias + padded, -std::numeric_limits<float>::infinity());
-    for (int64_t j = 0; j < n; ++j) column_bias[j] = bias ? *bias[j] : 0;
-    return true;
+    return m && n;
   }
 
-  // The products are too thin to hide a cache miss, so each row's softmax fetches a row for them:
-  // of the output that comes next, and of the inputs one tile on.
-  void prefetch_row(const IqTensor& tensor, const int64_t* rows, int64_t i) const {
-    if (rows - p_rows + i < m) prefetch(Rows(tensor)[rows[i]], tensor.cols);
-  }
-
+  // Takes up the tile from token `first` on, and leaves Pᵀ in tile_t. Spare lanes score -inf.
   // Not inlined, so that backward gets the very bits whose maxima forward saved.
-  __attribute__((noinline)) void score_tile(const int64_t* rows, int64_t count) const {
-    gemm(count, padded, width, Rows(in.p, rows), keys_t, scores);
-    const Rows bias(in.p_bias, rows);
-    for (int64_t i = 0; i < count; ++i) {
-      const float row_bias = bias ? *bias[i] : 0;
-      float* s = scores[i];
-      for (int64_t j = 0; j < padded; j += kLanes) {
-        store(s + j, scale * load(s + j) + row_bias + load(column_bias + j));
+  __attribute__((noinline)) void score_tile(int64_t first, const IqTensor& needed) {
+    rows = p_rows + first;
+    count = std::min(kTile, m - first);
+    padded = ceil_div(count, kLanes) * kLanes;
+    pack_transposed(tile_t, Rows(in.p, rows), count, width);
+    gemm(n, padded, width, Rows(in.q, q_rows), tile_t, scores, {}, this_tile(needed));
+    gather(row_bias, Rows(in.p_bias, rows), -kInfinity);
+    const Rows q_bias(in.q_bias, q_rows);
+    for (int64_t j = 0; j < n; ++j) {
+      const float column_bias = q_bias ? *q_bias[j] : 0;
+      float* s = scores[j];
+      for (int64_t i = 0; i < padded; i += kLanes) {
+        store(s + i, scale * load(s + i) + load(row_bias + i) + column_bias);
       }
     }
+  }
+
+  Upcoming this_tile(const IqTensor& tensor) const { return {{tensor, rows}, count, tensor.cols}; }
+  Upcoming next_tile(const IqTensor& tensor) const {
+    return {{tensor, rows + count}, std::min(kTile, p_rows + m - rows - count), tensor.cols};
+  }
+
+  // One value from each of the tile's rows, or zeros if there are none, and `spare` after them.
+  void gather(float* to, const Rows& from, float spare) const {
+    for (int64_t i = 0; i < count; ++i) to[i] = from ? *from[i] : 0;
+    std::fill(to + count, to + padded, spare);
+  }
+
+  void scatter(const Rows& to, const float* from) const {
+    for (int64_t i = 0; to && i < count; ++i) *to[i] = from[i];
   }
 };
 
 void copy_rows(const Rows& to, const Rows& from, int64_t count, int64_t width) {
-  for (int64_t r = 0; to && r < count; ++r) copy(to[r], from[r], width);
+  for (int64_t r = 0; to && width && r < count; ++r) copy(to[r], from[r], width);
 }
 
 void scale_row(float* to, const float* from, float factor, int64_t width) {
@@ -87,11 +104,9 @@ void scale_row(float* to, const float* from, float factor, int64_t width) {
 }
 
 struct Forward : Pass {
-  const Matrix values{longest, q_width};     // V_Q
-  const Matrix weights{kTile, longest};      // a tile of A
-  const Matrix tile_values{kTile, p_width};  // a tile of V_P
-  const Matrix contexts{longest, p_width};   // C_Q before its division
-  float *const column_sum = per_column[2], *const column_decay = per_column[3];
+  const Matrix values{longest, q_width};    // V_Q
+  const Matrix contexts{longest, p_width};  // C_Q before its division
+  float *const column_max = per_column[0], *const column_sum = per_column[1];
 
   using Pass::Pass;
 
@@ -105,56 +120,66 @@ struct Forward : Pass {
     if (!any) return copy_rows(Rows(out.c_p, p_rows), Rows(in.p, p_rows), m, joined);
 
     pack(values, Rows(q_values, q_rows), n, q_width);
-    std::fill_n(column_max, padded, std::numeric_limits<float>::lowest());
-    std::fill_n(column_sum, padded, 0.0f);
+    std::fill_n(column_max, n, std::numeric_limits<float>::lowest());
+    std::fill_n(column_sum, n, 0.0f);
     for (int64_t first = 0; first < m; first += kTile) {
-      const int64_t count = std::min(kTile, m - first), *rows = p_rows + first;
+      score_tile(first, out.c_p);
       copy_rows(Rows(out.c_p, rows), Rows(in.p, rows), count, joined);
-      score_tile(rows, count);
-      finish_rows(rows, count);
-      if (call.spec.both) update_columns(rows, count, first == 0);
+      finish_rows();
+      if (call.spec.both) update_columns(first == 0);
     }
     if (call.spec.both) finish_columns();
   }
 
-  void finish_rows(const int64_t* rows, int64_t count) const {
-    const Rows stats(call.saved.p_stats, rows), maxima(call.outputs.row_max, rows);
-    for (int64_t i = 0; i < count; ++i) {
-      prefetch_row(call.outputs.c_p, rows, i);
-      prefetch_row(in.p, rows, i + kTile);
-      const auto [top, sum] = softmax(scores[i], weights[i], padded);
-      if (maxima) *maxima[i] = top;
-      if (!stats) continue;
-      stats[i][0] = top;
-      stats[i][1] = sum;
-      if (maxima) {  // as a place among the real tokens; the last one, if NaN hides the maximum
-        const int64_t place = std::find(scores[i], scores[i] + n - 1, top) - scores[i];
-        *row_of<int32_t>(call.saved.argmax, rows[i]) = place;
+  void finish_rows() const {
+    const Rows s = scores, a = weights, stats(call.saved.p_stats, rows);
+    for (int64_t i = 0; i < padded; i += kLanes) {
+      Vec top = load(s.data + i), sum = {};
+      IntVec place = {};  // of the first maximum, among the question's real tokens
+      for (int j = 1; j < n; ++j) {
+        const Vec score = load(s.data + j * s.stride + i);
+        place = score > top ? j + IntVec{} : place;
+        top = max(score, top);
       }
-    }
-    gemm(count, q_width, n, weights, values, Rows(call.outputs.c_p, rows).from_column(joined));
-  }
-
-  void update_columns(const int64_t* rows, int64_t count, bool first) const {
-    for (int64_t j = 0; j < padded; j += kLanes) {
-      Vec top = load(column_max + j), sum = {};
-      for (int64_t i = 0; i < count; ++i) top = max(top, load(scores[i] + j));
-      for (int64_t i = 0; i < count; ++i) {
-        const Vec e = exp(load(scores[i] + j) - top);
-        store(scores[i] + j, e);
+      for (int64_t j = 0; j < n; ++j) {
+        const Vec e = exp(load(s.data + j * s.stride + i) - top);
+        store(a.data + j * a.stride + i, e);
         sum += e;
       }
-      const Vec decay = exp(load(column_max + j) - top);
-      store(column_decay + j, decay);
-      store(column_sum + j, load(column_sum + j) * decay + sum);
-      store(column_max + j, top);
+      const Vec share = 1 / sum;
+      for (float* e = a.data + i; e < a.data + n * a.stride; e += a.stride)
+        store(e, load(e) * share);
+      store(row_top + i, top);
+      store(row_sum + i, sum);
+      for (int k = 0; call.saved.argmax.data && k < kLanes && i + k < count; ++k) {
+        *row_of<int32_t>(call.saved.argmax, rows[i + k]) = place[k];
+      }
     }
-    for (int64_t j = 0; !first && j < n; ++j) {
-      scale_row(contexts[j], contexts[j], column_decay[j], p_width);
+    scatter(Rows(call.outputs.row_max, rows), row_top);
+    scatter(stats, row_top);
+    scatter(stats.from_column(1), row_sum);
+    gemm(count, q_width, n, transposed(a), values, Rows(call.outputs.c_p, rows).from_column(joined),
+         {}, next_tile(in.p));
+  }
+
+  void update_columns(bool first) const {
+    for (int64_t j = 0; j < n; ++j) {
+      float* s = scores[j];
+      Vec top = splat(column_max[j]), sum = {};
+      for (int64_t i = 0; i < padded; i += kLanes) top = max(top, load(s + i));
+      top = reduce_max(top);
+      for (int64_t i = 0; i < padded; i += kLanes) {
+        const Vec e = exp(load(s + i) - top);
+        store(s + i, e);
+        sum += e;
+      }
+      const float decay = exp(column_max[j] - top)[0];
+      if (!first && decay != 1) scale_row(contexts[j], contexts[j], decay, p_width);
+      column_sum[j] = column_sum[j] * decay + reduce_sum(sum)[0];
+      column_max[j] = top[0];
     }
-    pack(tile_values, Rows(p_values, rows), count, p_width);
-    gemm(n, p_width, count, transposed(scores), tile_values, contexts,
-         first ? Rows() : Rows(contexts));
+    pack(tile, Rows(p_values, rows), count, p_width);
+    gemm(n, p_width, count, scores, tile, contexts, first ? Rows() : Rows(contexts));
   }
 
   void finish_columns() const {
@@ -173,19 +198,17 @@ struct Backward : Pass {
   const IqAttentionInputs& d_in = call.d_inputs;
   const bool by_rows = d_out.c_p.data, by_columns = d_out.c_q.data;  // which softmaxes have a part
 
-  const Matrix keys{longest, width};                                          // Q
-  const Matrix values_t{q_width, longest};                                    // V_Qᵀ
-  const Matrix d_contexts{longest, p_width}, d_contexts_t{p_width, longest};  // dC_Q
-  const Matrix a{kTile, longest}, b{kTile, longest}, d_a{kTile, longest}, d_b{kTile, longest};
-  const Matrix tile{kTile, std::max(width, q_width)};  // of P, then of dC_P
-  const Matrix d_bias{1, longest};
-  float *const column_share = per_column[2], *const column_mean = per_column[3];
+  const Matrix keys{2 * longest, widest};                 // Q, then dC_Q
+  const Matrix d_a{longest, kTile}, d_b{longest, kTile};  // the gradients of Aᵀ and Bᵀ
+  float *const row_total = per_row[3], *const column_mean = per_column[0];
 
   using Pass::Pass;
 
   // Values that are the keys add their gradient to the keys'.
-  const IqTensor& d_p_values() const { return in.p_values.rows ? d_in.p_values : d_in.p; }
   const IqTensor& d_q_values() const { return in.q_values.rows ? d_in.q_values : d_in.q; }
+  Rows d_c_p() const { return Rows(d_out.c_p, rows).from_column(joined); }
+  Rows d_c_q() const { return keys.from_row(n); }
+  Rows b() const { return scores.from_row(n); }
 
   void run(int64_t example) {
     const bool any = open(example);
@@ -199,90 +222,107 @@ struct Backward : Pass {
     if (!any) return copy_rows(Rows(d_in.p, p_rows), Rows(d_out.c_p, p_rows), m, joined);
 
     pack(keys, Rows(in.q, q_rows), n, width);
-    if (by_rows) pack_transposed(values_t, Rows(q_values, q_rows), n, q_width);
     if (by_columns) prepare_columns();
-    std::fill_n(d_bias.data, padded, 0.0f);
     for (int64_t first = 0; first < m; first += kTile) {
-      const int64_t count = std::min(kTile, m - first), *rows = p_rows + first;
-      score_tile(rows, count);
-      differentiate_scores(rows, count);
-      passage_gradients(rows, count);
-      question_gradients(rows, count);
+      score_tile(first, d_out.c_p);
+      differentiate_weights();
+      differentiate_scores();
+      differentiate_biases();
+      passage_gradients();
+      question_gradients();
     }
-    copy_rows(Rows(d_in.q_bias, q_rows), Rows(d_bias.data, 1), n, 1);
   }
 
   void prepare_columns() const {
     const Rows c_q = Rows(call.outputs.c_q, q_rows).from_column(joined);
-    const Rows d_c_q = Rows(d_out.c_q, q_rows).from_column(joined);
-    const Rows stats(call.saved.q_stats, q_rows);
-    pack(d_contexts, d_c_q, n, p_width);
-    pack_transposed(d_contexts_t, d_c_q, n, p_width);
-    for (int64_t j = 0; j < padded; ++j) {
-      column_max[j] = j < n ? stats[j][0] : 0;
-      column_share[j] = j < n ? 1 / stats[j][1] : 0;
-      column_mean[j] = j < n ? dot(d_c_q[j], c_q[j], p_width) : 0;
+    pack(d_c_q(), Rows(d_out.c_q, q_rows).from_column(joined), n, p_width);
+    for (int64_t j = 0; j < n; ++j) column_mean[j] = dot(d_c_q()[j], c_q[j], p_width);
+  }
+
+  void differentiate_weights() const {
+    if (by_columns) {
+      if (in.p_values.rows) pack_transposed(tile_t, Rows(p_values, rows), count, p_width);
+      gemm(n, padded, p_width, d_c_q(), tile_t, d_b);
+    }
+    if (by_rows) {
+      pack_transposed(tile_t, d_c_p(), count, q_width);
+      gemm(n, padded, q_width, Rows(q_values, q_rows), tile_t, d_a, {}, this_tile(d_in.p));
     }
   }
 
-  // Leaves A in a, B in b, and scale * dS in scores.
-  void differentiate_scores(const int64_t* rows, int64_t count) const {
-    const Rows stats(call.saved.p_stats, rows), d_max(d_out.row_max, rows);
-    const Rows d_c_p = Rows(d_out.c_p, rows).from_column(joined), d_row_bias(d_in.p_bias, rows);
-    if (by_rows) gemm(count, padded, q_width, d_c_p, values_t, d_a);
-    if (by_columns) gemm(count, padded, p_width, Rows(p_values, rows), d_contexts_t, d_b);
-
-    for (int64_t i = 0; i < count; ++i) {
-      prefetch_row(d_in.p, rows, i);
-      prefetch_row(in.p, rows, i + kTile);
-      prefetch_row(d_out.c_p, rows, i + kTile);
-      float *s = scores[i], *a_i = a[i], *b_i = b[i];
-      const float *d_a_i = d_a[i], *d_b_i = d_b[i], top = stats[i][0], share = 1 / stats[i][1];
-      Vec row_mean = {}, row_total = {};
-      for (int64_t j = 0; by_rows && j < padded; j += kLanes) {
-        const Vec weight = exp(load(s + j) - top) * share;
-        store(a_i + j, weight);
-        row_mean += weight * load(d_a_i + j);
+  // Leaves Aᵀ in weights, Bᵀ in b(), and dSᵀ in scores. All are zero in the spare lanes.
+  void differentiate_scores() const {
+    const Rows p_stats(call.saved.p_stats, rows), q_stats(call.saved.q_stats, q_rows);
+    gather(row_top, p_stats, 0);
+    gather(row_sum, p_stats.from_column(1), 1);
+    float* const row_mean = row_total;
+    for (int64_t i = 0; by_rows && i < padded; i += kLanes) {
+      const Vec top = load(row_top + i), share = 1 / load(row_sum + i);
+      Vec mean = {};
+      for (int64_t at = i; at < n * scores.stride; at += scores.stride) {  // all have one stride
+        const Vec weight = exp(load(scores.data + at) - top) * share;
+        store(weights.data + at, weight);
+        mean += weight * load(d_a.data + at);
       }
-      row_mean = reduce_sum(row_mean);
-      for (int64_t j = 0; j < padded; j += kLanes) {
-        Vec d_s = by_rows ? load(a_i + j) * (load(d_a_i + j) - row_mean) : Vec{};
+      store(row_mean + i, mean);
+    }
+    for (int64_t j = 0; j < n; ++j) {
+      float *s = scores[j], *b_j = b()[j];
+      const float *a_j = weights[j], *d_a_j = d_a[j], *d_b_j = d_b[j];
+      const float top = by_columns ? q_stats[j][0] : 0, share = by_columns ? 1 / q_stats[j][1] : 0;
+      for (int64_t i = 0; i < padded; i += kLanes) {
+        Vec d_s = by_rows ? load(a_j + i) * (load(d_a_j + i) - load(row_mean + i)) : Vec{};
         if (by_columns) {
-          const Vec weight = exp(load(s + j) - load(column_max + j)) * load(column_share + j);
-          store(b_i + j, weight);
-          d_s += weight * (load(d_b_i + j) - load(column_mean + j));
+          const Vec weight = exp(load(s + i) - top) * share;
+          store(b_j + i, weight);
+          d_s += weight * (load(d_b_j + i) - column_mean[j]);
         }
-        row_total += d_s;
-        store(d_bias.data + j, load(d_bias.data + j) + d_s);
-        store(s + j, scale * d_s);
+        store(s + i, d_s);
       }
-      const float d_top = d_max ? *d_max[i] : 0;
-      if (d_row_bias) *d_row_bias[i] = reduce_sum(row_total)[0] + d_top;
-      if (d_max) {
-        const int32_t j = *row_of<int32_t>(call.saved.argmax, rows[i]);
-        d_bias.data[j] += d_top;
-        s[j] += scale * d_top;
-      }
+    }
+    const Rows d_max(d_out.row_max, rows);
+    for (int64_t i = 0; d_max && i < count; ++i) {
+      scores[*row_of<int32_t>(call.saved.argmax, rows[i])][i] += *d_max[i];
     }
   }
 
-  void passage_gradients(const int64_t* rows, int64_t count) const {
-    const Rows d_p(d_in.p, rows), d_values(d_p_values(), rows);
-    if (d_p) gemm(count, width, n, scores, keys, d_p, joined ? Rows(d_out.c_p, rows) : Rows());
-    if (d_values && by_columns) {
-      gemm(count, p_width, n, b, d_contexts, d_values, in.p_values.rows ? Rows() : d_values);
+  // Sums dS both ways, and then scales it for the keys.
+  void differentiate_biases() const {
+    const Rows d_row_bias(d_in.p_bias, rows), d_column_bias(d_in.q_bias, q_rows);
+    if (!d_row_bias && !d_column_bias && scale == 1) return;
+    std::fill_n(row_total, padded, 0.0f);
+    for (int64_t j = 0; j < n; ++j) {
+      float* s = scores[j];
+      Vec total = {};
+      for (int64_t i = 0; i < padded; i += kLanes) {
+        const Vec d_s = load(s + i);
+        total += d_s;
+        store(row_total + i, load(row_total + i) + d_s);
+        store(s + i, scale * d_s);
+      }
+      if (d_column_bias) *d_column_bias[j] += reduce_sum(total)[0];
     }
+    scatter(d_row_bias, row_total);
   }
 
-  void question_gradients(const int64_t* rows, int64_t count) const {
+  void passage_gradients() const {
+    const Rows d_p(d_in.p, rows), d_values(d_in.p_values, rows);
+    // Where the values are the keys, dP = [dS, B] [Q; dC_Q] is one product.
+    const int64_t depth = by_columns && !in.p_values.rows ? 2 * n : n;
+    const Rows passed_on = joined ? Rows(d_out.c_p, rows) : Rows();
+    if (d_p) gemm(count, width, depth, transposed(scores), keys, d_p, passed_on, next_tile(in.p));
+    if (d_values && by_columns) gemm(count, p_width, n, transposed(b()), d_c_q(), d_values);
+  }
+
+  void question_gradients() const {
     const Rows d_q(d_in.q, q_rows), d_values(d_q_values(), q_rows);
     if (d_q) {
       pack(tile, Rows(in.p, rows), count, width);
-      gemm(n, width, count, transposed(scores), tile, d_q, d_q);
+      gemm(n, width, count, scores, tile, d_q, d_q);
     }
     if (d_values && by_rows) {
-      pack(tile, Rows(d_out.c_p, rows).from_column(joined), count, q_width);
-      gemm(n, q_width, count, transposed(a), tile, d_values, d_values);
+      pack(tile, d_c_p(), count, q_width);
+      gemm(n, q_width, count, weights, tile, d_values, d_values);
     }
   }
 };

@@ -1,8 +1,9 @@
 // The CPU library's entry points. Each hands its call to the kernel that was compiled for the
 // instruction set in its context: 0 for the baseline, 1 for AVX2, 2 for AVX-512.
 
-#include <stdexcept>
+#include <exception>
 
+#include "errors.h"
 #include "iterqa.h"
 
 namespace {
@@ -12,8 +13,8 @@ const char* guarded(void (*kernel)(const Call&), const Call& call) {
   try {
     kernel(call);
     return nullptr;
-  } catch (const std::invalid_argument&) {
-    return "a length is negative or greater than the padded length";
+  } catch (const iq::BadLengths& error) {
+    return error.reason;
   } catch (const std::exception&) {
     return "out of memory";
   }

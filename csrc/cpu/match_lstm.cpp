@@ -86,7 +86,7 @@ struct Forward : Attention {
     }
   }
 
-  void step(const Group& group, int member, int64_t row, float* z) override {
+  void step(const Group& group, int member, int64_t token, float* z) override {
     const int64_t count = questions.length(group.sequences[member]);
     if (!count) return;
     const Rows own = v_of(group, member);
@@ -106,8 +106,8 @@ struct Forward : Attention {
     softmax(alpha, alpha, padded);
     gemm(1, 4 * hidden, count, Rows(alpha, 0), own, Rows(z, 0), Rows(z, 0));
     if (!call.saved.gates.data) return;
-    copy(saved_alpha(group.direction)[row], alpha, count);
-    copy(saved_query(group.direction)[row], query, hidden);
+    copy(saved_alpha(group.direction)[passages.rows()[token]], alpha, count);
+    copy(saved_query(group.direction)[token], query, hidden);
   }
 };
 
@@ -131,12 +131,12 @@ struct Backward : Attention {
     }
   }
 
-  void step(const Group& group, int member, int64_t row, float* dz) override {
+  void step(const Group& group, int member, int64_t token, float* dz) override {
     const int k = group.direction;
     const int64_t b = group.sequences[member], count = questions.length(b);
     const Rows v = saved_v(b, k), keys = v.from_column(4 * hidden);
     const Rows d_keys = dv(b, k).from_column(4 * hidden);
-    const float *alpha = saved_alpha(k)[row], *query = saved_query(k)[row];
+    const float *alpha = saved_alpha(k)[passages.rows()[token]], *query = saved_query(k)[token];
     const float* w = row_of(call.inputs.w_score, k);
     float *d_scores = scores[group.thread], *dw = dw_shares[2 * b + k];
 

@@ -72,7 +72,7 @@ constexpr auto kMultiply = all(std::make_integer_sequence<int, kTileRows>{});
 
 // At most kBlockRows rows: each panel of b meets all of them while it is in the cache.
 void multiply_block(int rows, int64_t cols, int64_t depth, const Left& a, const Rows& b,
-                    const Rows& c, const Rows& addend) {
+                    const Rows& c, const Rows& addend, const Upcoming& upcoming) {
   Tile tiles[kBlockRows / kTileRows];
   const int count = ceil_div(rows, kTileRows);
   for (int t = 0, r = 0; t < count; ++t) {
@@ -88,13 +88,17 @@ void multiply_block(int rows, int64_t cols, int64_t depth, const Left& a, const 
   }
   // Panels of nearly equal width: 13 vectors go as 4, 3, 3, 3, since a tile 1 wide is slow.
   int vectors = ceil_div(cols, kLanes);
-  int64_t column = 0;
-  for (int panels = ceil_div(vectors, widest(std::min(rows, kTileRows))); panels > 0; --panels) {
+  int panels = ceil_div(vectors, widest(std::min(rows, kTileRows)));
+  const int64_t fetches = upcoming.count && panels ? ceil_div(upcoming.count, panels * count) : 0;
+  for (int64_t column = 0, fetched = 0; panels > 0; --panels) {
     const int width = (vectors + panels - 1) / panels;
     const int tail = panels > 1 ? kLanes : cols - column - (width - 1) * kLanes;
     for (int t = 0; t < count; ++t) {
       const int height = std::min(rows - t * kTileRows, kTileRows);
       kMultiply[height - 1][width - 1](tiles[t], b.data, column, tail);
+      for (int64_t k = 0; k < fetches && fetched < upcoming.count; ++k) {
+        prefetch(upcoming.rows[fetched++], upcoming.cols);
+      }
     }
     vectors -= width;
     column += width * kLanes;
@@ -104,11 +108,12 @@ void multiply_block(int rows, int64_t cols, int64_t depth, const Left& a, const 
 }  // namespace
 
 void gemm(int64_t rows, int64_t cols, int64_t depth, const Left& a, const Rows& b, const Rows& c,
-          const Rows& addend) {
+          const Rows& addend, const Upcoming& upcoming) {
   for (int64_t r = 0; r < rows; r += kBlockRows) {
     const Left block(a.rows.from_row(r), a.step);
     const int height = std::min<int64_t>(rows - r, kBlockRows);
-    multiply_block(height, cols, depth, block, b, c.from_row(r), addend.from_row(r));
+    multiply_block(height, cols, depth, block, b, c.from_row(r), addend.from_row(r),
+                   r ? Upcoming() : upcoming);
   }
 }
 

@@ -64,11 +64,18 @@ inline Left transposed(const Rows& evenly_spaced) {
 constexpr int kTileRows = 6;
 constexpr int kBlockRows = 8 * kTileRows;
 
+// Rows that will be needed soon. A product too thin to hide their cache misses can have an
+// earlier one ask for them, a few after each of its tiles.
+struct Upcoming {
+  Rows rows;
+  int64_t count = 0, cols = 0;
+};
+
 // c = a b + addend, for a [rows, depth] and b [depth, cols]. The addend may be c, or absent.
 // b is evenly spaced, and is read in whole vectors. Each element is summed in order of depth, so
 // its bits do not depend on the rows beside it.
 void gemm(int64_t rows, int64_t cols, int64_t depth, const Left& a, const Rows& b, const Rows& c,
-          const Rows& addend = {});
+          const Rows& addend = {}, const Upcoming& upcoming = {});
 
 // to = from [rows, cols], with zeros to the end of each row's last vector.
 void pack(const Rows& to, const Rows& from, int64_t rows, int64_t cols);

@@ -65,7 +65,7 @@ void forward_group(const IqLstm& call, const Walk& walk, const ForwardWeights& w
                    const Rows& z, const Rows& h, const Rows& c, StepHook& hook) {
   const Group& group = walk.group;
   const int64_t gates = call.inputs.weights[0].w_hh.rows, hidden = call.inputs.weights[0].w_hh.cols;
-  const Rows y = Rows(call.outputs.y).from_column(group.direction * hidden);
+  const Rows y = Rows(call.outputs.y, walk.tokens.rows()).from_column(group.direction * hidden);
   const Rows saved_gates = Rows(call.saved.gates).from_column(group.direction * gates);
   const Rows saved_cells = Rows(call.saved.cells).from_column(group.direction * hidden);
   load_states(h, walk.states(call.inputs.h0), group.size, hidden);
@@ -84,15 +84,15 @@ void forward_group(const IqLstm& call, const Walk& walk, const ForwardWeights& w
       const int active = walk.active(step);
       gemm(active, gates, hidden, h, weights.from_h, z.from_row(done), z.from_row(done));
       for (int m = 0; m < active; ++m, ++done) {
-        const int64_t row = rows[done];
+        const int64_t token = walk.token(m, step);
         if (step + 1 < walk.length(m)) {
-          const int64_t next = walk.row(m, step + 1);
+          const int64_t next = walk.token(m, step + 1);
           prefetch(y[next], hidden);
           prefetch(saved_gates[next], gates);
           prefetch(saved_cells[next], hidden);
         }
-        hook.step(group, m, row, z[done]);
-        cell_forward(hidden, z[done], h[m], c[m], y[row], saved_gates[row], saved_cells[row]);
+        hook.step(group, m, token, z[done]);
+        cell_forward(hidden, z[done], h[m], c[m], y[token], saved_gates[token], saved_cells[token]);
       }
     }
   }
@@ -104,7 +104,7 @@ void backward_group(const IqLstm& call, const Walk& walk, const Rows& w_hh, cons
                     const Rows& dc, StepHook& hook) {
   const Group& group = walk.group;
   const int64_t gates = call.inputs.weights[0].w_hh.rows, hidden = call.inputs.weights[0].w_hh.cols;
-  const Rows dy = Rows(call.d_outputs.y).from_column(group.direction * hidden);
+  const Rows dy = Rows(call.d_outputs.y, walk.tokens.rows()).from_column(group.direction * hidden);
   const Rows saved_gates = Rows(call.saved.gates).from_column(group.direction * gates);
   const Rows saved_cells = Rows(call.saved.cells).from_column(group.direction * hidden);
   const Rows dz = Rows(call.context.scratch[0]).from_column(group.direction * gates);
@@ -117,20 +117,19 @@ void backward_group(const IqLstm& call, const Walk& walk, const Rows& w_hh, cons
     const int active = walk.active(step);
     int64_t tokens[kBlockRows];
     for (int m = 0; m < active; ++m) {
-      const int64_t token = tokens[m] = walk.token(m, step), row = walk.row(m, step);
+      const int64_t token = tokens[m] = walk.token(m, step), next = walk.token(m, step - 1);
       if (step > 1) {
-        const int64_t next = walk.row(m, step - 1);
         prefetch(saved_gates[next], gates);
-        prefetch(saved_cells[walk.row(m, step - 2)], hidden);
+        prefetch(saved_cells[walk.token(m, step - 2)], hidden);
         prefetch(dy[next], hidden);
-        prefetch(dz[walk.token(m, step - 1)], gates);
+        prefetch(dz[next], gates);
         prefetch(previous_h[token], hidden);
       }
-      const float* previous_cell = step ? saved_cells[walk.row(m, step - 1)] : c0[m];
+      const float* previous_cell = step ? saved_cells[next] : c0[m];
       float* h = step + 1 < walk.length(m) ? previous_h[walk.token(m, step + 1)] : nullptr;
-      cell_backward(hidden, saved_gates[row], saved_cells[row], previous_cell, dy[row], dh[m],
+      cell_backward(hidden, saved_gates[token], saved_cells[token], previous_cell, dy[token], dh[m],
                     dc[m], dz[token], h);
-      hook.step(group, m, row, dz[token]);
+      hook.step(group, m, token, dz[token]);
       if (step == 0) copy(previous_h[token], h0[m], hidden);
     }
     gemm(active, hidden, gates, dz.picked(tokens), w_hh, dh);
@@ -187,6 +186,9 @@ void recurrence_backward(const IqLstm& call, const Tokens& tokens, const Schedul
   const int threads = call.context.threads, size = schedule.group_size;
   const int directions = direction_count(call.inputs);
   const int64_t gates = call.inputs.weights[0].w_hh.rows, hidden = call.inputs.weights[0].w_hh.cols;
+  if (tokens.count() > call.saved.gates.rows) {
+    throw BadLengths{"the lengths have changed since the forward pass"};
+  }
   const Matrix w_hh(directions * gates, hidden);
   const Matrix dh(threads * size, hidden), dc(threads * size, hidden);
   prefer_huge_pages({call.context.scratch[0], call.context.scratch[1], call.d_inputs.x});

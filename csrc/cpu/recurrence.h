@@ -28,14 +28,15 @@ class Schedule {
 struct StepHook {
   virtual void begin(const Group&) {}
   // Forward calls it on z before the cell; backward calls it on dz after the cell.
-  virtual void step(const Group&, int /*member*/, int64_t /*row*/, float* /*z*/) {}
+  virtual void step(const Group&, int /*member*/, int64_t /*token*/, float* /*z*/) {}
   virtual void end(const Group&) {}
 };
 
 void recurrence_forward(const IqLstm& call, const Tokens& tokens, const Schedule& schedule,
                         StepHook& hook);
 
-// Scratch: dz [R, K * G] and each token's previous h [R, K * H], both indexed by token number.
+// Scratch: dz and each token's previous h. Like the saved gates and cells, whose shapes they have,
+// they are indexed by token number.
 void recurrence_backward(const IqLstm& call, const Tokens& tokens, const Schedule& schedule,
                          StepHook& hook);
 

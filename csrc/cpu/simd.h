@@ -125,26 +125,21 @@ IQ_INLINE float dot(const float* a, const float* b, int64_t size) {
   return reduce_sum(sum)[0];
 }
 
-// Lanes From, From + 1, ... of a and of b, in turn.
-template <int From, int... Lane>
-IQ_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
-  return shuffle<(From + Lane / 2 + Lane % 2 * kLanes)...>(a, b);
+// Two rows trade the blocks of Size lanes that lie off their diagonal.
+template <int Size, int... Lane>
+IQ_INLINE void trade_blocks(Vec& a, Vec& b, std::integer_sequence<int, Lane...>) {
+  const Vec upper = shuffle<(Lane & Size ? kLanes + Lane - Size : Lane)...>(a, b);
+  b = shuffle<(Lane & Size ? kLanes + Lane : Lane + Size)...>(a, b);
+  a = upper;
 }
 
-// log2(kLanes) perfect shuffles transpose a square.
+template <int Size = kLanes / 2>
 IQ_INLINE void transpose(Vec (&rows)[kLanes]) {
-  constexpr int half = kLanes / 2;
-#pragma GCC unroll 4
-  for (int round = 1; round < kLanes; round *= 2) {
-    Vec next[kLanes];
-#pragma GCC unroll 8
-    for (int r = 0; r < half; ++r) {
-      next[2 * r] = interleave<0>(rows[r], rows[r + half], Lanes{});
-      next[2 * r + 1] = interleave<half>(rows[r], rows[r + half], Lanes{});
-    }
 #pragma GCC unroll 16
-    for (int r = 0; r < kLanes; ++r) rows[r] = next[r];
+  for (int r = 0; r < kLanes; ++r) {
+    if (!(r & Size)) trade_blocks<Size>(rows[r], rows[r | Size], Lanes{});
   }
+  if constexpr (Size > 1) transpose<Size / 2>(rows);
 }
 
 // 2^x = scale * (1 + fraction), to a relative error of 2e-7. Zero below 2^-126.5; NaN stays NaN.

@@ -3,9 +3,9 @@
 
 #include <algorithm>
 #include <numeric>
-#include <stdexcept>
 #include <vector>
 
+#include "errors.h"
 #include "matrix.h"
 
 namespace iq::IQ_ISA {
@@ -20,7 +20,7 @@ class Tokens {
     for (int64_t b = 0; b < layout.batch; ++b) {
       const Sequence sequence(layout, b);
       if (lengths && lengths[b] != sequence.length) {
-        throw std::invalid_argument("length");
+        throw BadLengths{"a length is negative or greater than the padded length"};
       }
       int64_t count = rows_.size();
       rows_.resize(count + sequence.length);

@@ -84,7 +84,8 @@ class LSTM(nn.LSTM):
                     f"but its {name} has shape {list(indices.shape)}"
                 )
 
-        if self._goes_to_stock(x, layout.steps, dense=False):
+        # torch hands a pack of equal lengths to the kernels that it has for dense input.
+        if self._goes_to_stock(x, layout.steps, dense=len(x) == layout.batch * layout.steps):
             return super().forward(pack, hx)
         y, state = self._layers(x, layout, None if hx is None else self.permute_hidden(hx, order))
         return PackedSequence(y, batch_sizes, order, inverse), self.permute_hidden(state, inverse)

@@ -18,10 +18,11 @@ from . import backends
 from .checks import as_mask, cast, check_finite, check_tensor, compute_dtype, kernel_operands
 from .fused import FusedOp
 from .layout import Padder, grid
+from .passes import Save
 
 
 def _allocate(
-    spec: AttentionSpec, inputs: AttentionInputs, save: bool
+    spec: AttentionSpec, inputs: AttentionInputs, save: Save
 ) -> tuple[AttentionOutputs, AttentionSaved]:
     p, q = inputs.p, inputs.q
 
@@ -29,7 +30,7 @@ def _allocate(
         width = (own if values is None else values).shape[1]
         return own.new_empty(own.shape[0], width + (own.shape[1] if spec.join else 0))
 
-    def per_row(wanted: bool, own: Tensor, *width: int, dtype: torch.dtype = torch.float32) -> Any:
+    def per_row(wanted: int, own: Tensor, *width: int, dtype: torch.dtype = torch.float32) -> Any:
         return own.new_empty((own.shape[0], *width), dtype=dtype) if wanted else None
 
     c_p = context(p, inputs.q_values)

@@ -14,7 +14,7 @@ _LONGEST_PACKED_TRAINING = 20  # that loop's backward pass is quadratic in the l
 def stock_is_faster(
     device: torch.device, hidden_size: int, steps: int, dense: bool, trains: bool
 ) -> bool:
-    """Asked under "auto" alone, of float32 calls. `dense` means neither packed nor with lengths."""
+    """Asked under "auto" alone, of float32 calls. `dense` input has no padding to skip."""
     if device.type != "cpu":
         return False
     if dense:

@@ -22,11 +22,12 @@ from .checks import (
 )
 from .fused import FusedOp
 from .layout import Padder, grid
+from .passes import Save, saved_rows
 
 State = tuple[Tensor, Tensor]
 
 
-def _allocate(spec: LstmSpec, inputs: LstmInputs, save: bool) -> tuple[LstmOutputs, LstmSaved]:
+def _allocate(spec: LstmSpec, inputs: LstmInputs, save: Save) -> tuple[LstmOutputs, LstmSaved]:
     x, hidden = inputs.x, inputs.w_hh.shape[1]
     directions = 1 if inputs.w_hh_reverse is None else 2
     y = x.new_empty(x.shape[0], directions * hidden)
@@ -36,8 +37,9 @@ def _allocate(spec: LstmSpec, inputs: LstmInputs, save: bool) -> tuple[LstmOutpu
     if spec.final_states:
         hn, cn = (x.new_empty(directions * spec.layout.batch, hidden) for _ in range(2))
     if save:
-        gates = x.new_empty(x.shape[0], directions * 4 * hidden)
-        cells = x.new_empty(y.shape, dtype=torch.float32)
+        rows = saved_rows(x, spec.layout, save)
+        gates = x.new_empty(rows, directions * 4 * hidden)
+        cells = x.new_empty(rows, directions * hidden, dtype=torch.float32)
     return LstmOutputs(y, hn, cn), LstmSaved(gates, cells)
 
 

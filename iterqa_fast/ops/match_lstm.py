@@ -19,21 +19,23 @@ from . import backends
 from .checks import Integers, as_lengths, cast, check_tensor, compute_dtype, kernel_operands
 from .fused import FusedOp
 from .layout import Padder, grid
+from .passes import Save, saved_rows
 
 # Every kernel takes questions this long, so a compiled graph need not know their exact length.
 _SHORT_QUESTION = 128
 
 
 def _allocate(
-    spec: MatchLstmSpec, inputs: MatchLstmInputs, save: bool
+    spec: MatchLstmSpec, inputs: MatchLstmInputs, save: Save
 ) -> tuple[MatchLstmOutputs, MatchLstmSaved]:
     p, hidden = inputs.p, inputs.w_h.shape[1]
     rows = p.shape[0]
     saved: Any = [None] * 4
     if save:
+        tokens = saved_rows(p, spec.p_layout, save)
         saved = [
-            p.new_empty(rows, 10 * hidden),
-            p.new_empty(rows, 2 * hidden, dtype=torch.float32),
+            p.new_empty(tokens, 10 * hidden),
+            p.new_empty(tokens, 2 * hidden, dtype=torch.float32),
             p.new_empty(rows, 2 * spec.q_layout.steps, dtype=torch.float32),
             p.new_empty(inputs.q.shape[0], 10 * hidden),
         ]

@@ -27,17 +27,18 @@ from .checks import (
     readable,
 )
 from .fused import FusedOp
+from .passes import Save
 
 
 def _allocate_loss(
-    spec: SpanLossSpec, logits: SpanLogits, save: bool
+    spec: SpanLossSpec, logits: SpanLogits, save: Save
 ) -> tuple[SpanLossOutputs, SpanLossSaved]:
     loss = logits.start.new_empty(1, dtype=torch.float32)
     return SpanLossOutputs(loss), SpanLossSaved(loss.new_empty(logits.start.shape[0], 6))
 
 
 def _allocate_spans(
-    spec: BestSpansSpec, logits: SpanLogits, save: bool
+    spec: BestSpansSpec, logits: SpanLogits, save: Save
 ) -> tuple[BestSpansOutputs, Nothing]:
     shape = (logits.start.shape[0], spec.top_k)
     dtypes = (torch.int64, torch.int64, torch.float32)
