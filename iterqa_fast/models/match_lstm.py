@@ -1,5 +1,6 @@
 """Match-LSTM with Hong and Wan's bilinear pointer."""
 
+import torch
 from torch import Tensor
 
 from ..nn import BiLSTM, MatchLSTM
@@ -8,12 +9,28 @@ from .pointer import Pointer
 from .reader import Config, Maps, Reader
 
 
+@torch.no_grad()
+def _start_by_matching(matcher: MatchLSTM) -> None:
+    """Make the first attention peak where Q_j is most like P_i, so that it finds shared words.
+
+    Its units come in pairs: tanh(b + d) + tanh(b - d), for d = W (Q_j - P_i), is greatest at d = 0.
+    """
+    hidden, width = matcher.hidden_size, matcher.input_size
+    w = torch.randn(2, (hidden + 1) // 2, width) * 2.5 / width**0.5
+    w = torch.cat([w, -w], 1)[:, :hidden]
+    matcher.weight_q.view(2, 5, hidden, width)[:, 4] = w
+    matcher.weight_p.view(2, 5, hidden, width)[:, 4] = -w
+    matcher.bias.view(2, 5, hidden)[:, 4] = 0.66  # where tanh curves most
+    matcher.weight_score.fill_(4 / hidden**0.5)
+
+
 class MatchLSTMReader(Reader):
     def __init__(self, word_vectors: Tensor, config: Config) -> None:
         super().__init__(word_vectors, config)
         hidden = config.hidden_size
         self.encoder = BiLSTM(self.input_size, hidden)
         self.matcher = MatchLSTM(2 * hidden, hidden)
+        _start_by_matching(self.matcher)
         self.pointer = Pointer(2 * hidden)
 
     def read(self, p: Tensor, q: Tensor, at_p: Ragged, at_q: Ragged, maps: Maps) -> Tensor:

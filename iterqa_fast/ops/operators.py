@@ -56,7 +56,7 @@ class Operators:
 
     def __call__(self, backend: str, spec: Any, inputs: Tensors, save: bool) -> Tensors:
         """Returns the outputs, then the saved buffers."""
-        flat = list(inputs)
+        flat: list[Any] = list(inputs)
         for value in spec:
             flat.extend(value if isinstance(value, Layout) else [value])
         results = self.forward(*flat, save, backend)
