@@ -7,13 +7,13 @@ namespace iq::IQ_ISA {
 void lstm_forward(const IqLstm& call) {
   const Tokens tokens(call.spec.layout);
   StepHook nothing;
-  recurrence_forward(call, tokens, Schedule(call, tokens), nothing);
+  recurrence_forward(call, tokens, schedule_of(call, tokens), nothing);
 }
 
 void lstm_backward(const IqLstm& call) {
   const Tokens tokens(call.spec.layout);
   StepHook nothing;
-  recurrence_backward(call, tokens, Schedule(call, tokens), nothing);
+  recurrence_backward(call, tokens, schedule_of(call, tokens), nothing);
 }
 
 }  // namespace iq::IQ_ISA

@@ -47,7 +47,7 @@ struct Attention : StepHook {
   const IqMatchLstm& call;
   const Tokens passages{call.spec.p_layout}, questions{call.spec.q_layout};
   const IqLstm lstm = passage_lstm(call);
-  const Schedule schedule{lstm, passages};
+  const Schedule schedule = schedule_of(lstm, passages);
   const IqLstmInputs question_inputs = projection(call.inputs.q, call.inputs.w_q);
   const int threads = call.context.threads;
   const int64_t hidden = call.inputs.w_h.cols, longest = questions.longest();

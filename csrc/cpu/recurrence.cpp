@@ -18,9 +18,6 @@
 namespace iq::IQ_ISA {
 namespace {
 
-// Past this many recurrent weights, a step reads them from beyond L2 and wants more rows.
-constexpr int64_t kCachedWeights = 160 * 1024;
-
 // A group's place in the batch, step by step.
 struct Walk {
   const Tokens& tokens;
@@ -140,24 +137,9 @@ void backward_group(const IqLstm& call, const Walk& walk, const Rows& w_hh, cons
 
 }  // namespace
 
-Schedule::Schedule(const IqLstm& call, const Tokens& tokens)
-    : order_(tokens.longest_first()), directions_(direction_count(call.inputs)) {
-  const IqTensor& w_hh = call.inputs.weights[0].w_hh;
-  const int64_t most = w_hh.rows * w_hh.cols > kCachedWeights ? kBlockRows / 2 : kTileRows;
-  // No task may outlast a thread's fair share of the work, and the first is the longest.
-  const int64_t share = tokens.count() * directions_ / call.context.threads;
-  int64_t work = 0;
-  for (group_size = 0; group_size < std::min(most, tokens.batch()); ++group_size) {
-    work += tokens.length(order_[group_size]);
-    if (work > share) break;
-  }
-  group_size = std::max(group_size, 1);
-}
-
-Group Schedule::group(int64_t task, int thread) const {
-  const int64_t first = task / directions_ * group_size;
-  const int size = std::min<int64_t>(group_size, order_.size() - first);
-  return {order_.data() + first, size, static_cast<int>(task % directions_), thread};
+Schedule schedule_of(const IqLstm& call, const Tokens& tokens) {
+  return Schedule(tokens, call.inputs.weights[0].w_hh, direction_count(call.inputs),
+                  call.context.threads);
 }
 
 void recurrence_forward(const IqLstm& call, const Tokens& tokens, const Schedule& schedule,

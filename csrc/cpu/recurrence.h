@@ -1,28 +1,11 @@
 // The time loop that the LSTM and Match-LSTM share.
 #pragma once
 
-#include "tokens.h"
+#include "schedule.h"
 
 namespace iq::IQ_ISA {
 
-// One task: a direction of a few sequences, longest first, which step together.
-struct Group {
-  const int64_t* sequences;
-  int size, direction, thread;
-};
-
-// How a batch is cut into tasks.
-class Schedule {
-  std::vector<int64_t> order_;
-  int directions_;
-
- public:
-  int group_size;
-
-  Schedule(const IqLstm& call, const Tokens& tokens);
-  int64_t tasks() const { return ceil_div(order_.size(), group_size) * directions_; }
-  Group group(int64_t task, int thread) const;
-};
+Schedule schedule_of(const IqLstm& call, const Tokens& tokens);
 
 // Work that a layer adds to each step. It may use rows of z beyond the cell's 4H.
 struct StepHook {
