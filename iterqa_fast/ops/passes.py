@@ -24,7 +24,8 @@ class Save(IntEnum):
 
 def saved_rows(x: Tensor, layout: Layout, save: Save) -> int:
     """How many rows a recurrence over x needs for its gates and cells."""
-    if save is Save.REAL_TOKENS and layout.lengths is not None:
+    is_grid = layout.starts is None and layout.step_offsets is None  # the others are compact
+    if save is Save.REAL_TOKENS and is_grid and layout.lengths is not None:
         return sum(length for length in layout.lengths.tolist() if 0 < length <= layout.steps)
     return x.shape[0]
 
