@@ -17,7 +17,7 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 OURS = ("cuda", "triton") if ON_GPU else ("cpu",)
 
-_SECONDS, _TURNS = (0.1, 1) if ON_GPU else (0.4, 4)
+_SECONDS, TURNS = (0.1, 1) if ON_GPU else (0.4, 4)
 _TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _TF32_TOLERANCE = _TOLERANCES[torch.float16]  # it has as many bits
 
@@ -45,6 +45,10 @@ def backend_of(contender: str) -> str:
     return contender if contender in OURS else "auto"
 
 
+def _targeted(size: Size) -> bool:
+    return size.but(threads=None) in TARGETED
+
+
 def cases(sizes: Sequence[Size], contenders: Callable[[Size], Sequence[str]]) -> list[Any]:
     """Parameters (size, contender, graphed), with the rivals for each size next to each other.
 
@@ -55,7 +59,7 @@ def cases(sizes: Sequence[Size], contenders: Callable[[Size], Sequence[str]]) ->
         pytest.param(size, name, graphed, id=f"{size}-{name}{'-graphed' * graphed}-turn{turn}")
         for size in sizes
         for graphed in ((False, True) if ON_GPU else (False,))
-        for turn in range(_TURNS if size.but(threads=None) in TARGETED else 1)
+        for turn in range(TURNS if _targeted(size) else 1)
         for name in contenders(size)
         if not (turn and name == "packed")
     ]
@@ -87,7 +91,8 @@ class Harness:
         with _threads(size.threads), iq.use_backend(case.backend):
             if entry.peak_bytes is None:
                 entry.peak_bytes = peak_bytes(case.run)
-            time_calls(benchmark, _captured(case.run) if graphed else case.run)
+            run = _captured(case.run) if graphed else case.run
+            time_calls(benchmark, run, at_least=2 if _targeted(size) else 1)
         benchmark.group = f"{work.name}, {size}{', graphed' * graphed}"
         benchmark.extra_info.update(
             work=work.name,
@@ -115,7 +120,7 @@ class Harness:
         return self._entries[contender]
 
 
-def time_calls(benchmark: Any, run: Callable[[], Any]) -> None:
+def time_calls(benchmark: Any, run: Callable[[], Any], at_least: int = 1) -> None:
     """Times calls for a fraction of a second. The first says how many will fit."""
 
     def finished() -> None:
@@ -126,7 +131,8 @@ def time_calls(benchmark: Any, run: Callable[[], Any]) -> None:
     began = time.perf_counter()
     finished()
     once = time.perf_counter() - began
-    benchmark.pedantic(finished, rounds=max(round(_SECONDS / once), 3 if once < 0.5 else 1))
+    rounds = max(round(_SECONDS / once), 3 if once < 0.5 else at_least)
+    benchmark.pedantic(finished, rounds=rounds)
 
 
 def peak_bytes(run: Callable[[], Any]) -> int:

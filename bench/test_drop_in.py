@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import iterqa_fast as iq
 from examples import accelerate_bidaf as example
 
-from .harness import DEVICE, Case, Harness, Work, differentiated
+from .harness import DEVICE, TURNS, Case, Harness, Work, differentiated
 from .workloads import EXAMPLE, Size, random_rows
 
 CONTENDERS = ("accelerated", "stock")
@@ -73,7 +73,7 @@ def layer_cases(depth: str) -> list[Any]:
 
 
 @pytest.mark.parametrize("contender", CONTENDERS)
-@pytest.mark.parametrize("form", ["packed"] * 3 + ["packed, dropout 0.2", "dense"])
+@pytest.mark.parametrize("form", ["packed"] * TURNS + ["packed, dropout 0.2", "dense"])
 def test_example(benchmark: Any, measure: Harness, form: str, contender: str) -> None:
     work = Work(f"example step, {form}", partial(example_step, form), "stock", CONTENDERS[:1])
     measure(benchmark, work, EXAMPLE, contender)
