@@ -10,6 +10,7 @@ from ..ops import backends, crossover, stock_lstm
 from ..ops.checks import Integers, as_lengths, check_state_pair, compute_dtype
 from ..ops.layout import Layout, grid, packed
 from ..ops.lstm import State, lstm_rows
+from .unpacking import BatchSizes
 
 PROJECTION_REFUSAL = "there is no kernel for proj_size"
 
@@ -88,6 +89,8 @@ class LSTM(nn.LSTM):
         if self._goes_to_stock(x, layout.steps, dense=len(x) == layout.batch * layout.steps):
             return super().forward(pack, hx)
         y, state = self._layers(x, layout, None if hx is None else self.permute_hidden(hx, order))
+        if y.requires_grad:
+            batch_sizes = batch_sizes.as_subclass(BatchSizes)
         return PackedSequence(y, batch_sizes, order, inverse), self.permute_hidden(state, inverse)
 
     def _layers(self, x: Tensor, layout: Layout, hx: State | None) -> tuple[Tensor, State]:

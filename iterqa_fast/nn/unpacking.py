@@ -1,0 +1,45 @@
+"""Gives `pad_packed_sequence` a backward pass of one gather, for the packs that our LSTM returns.
+
+torch copies one slice for each distinct length, and the backward pass of every copy fills and adds
+whole tensors. A model that calls it cannot be edited, but a tensor subclass among its arguments may
+answer the call. The subclass is put on `batch_sizes`: it has no gradient, takes no part in the
+model's arithmetic, and stays with a pack that is rebuilt round new data.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ..ops.checks import moved
+
+
+class BatchSizes(Tensor):
+    """A PackedSequence's `batch_sizes`. Anything made from it, a copy or a pickle too, is plain."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(cls, lambda x: x.as_subclass(Tensor), (args, kwargs or {}))
+        if func is torch._pad_packed_sequence:
+            func = _pad
+        return func(*args, **kwargs)
+
+
+def _pad(
+    data: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: float, total_length: int
+) -> tuple[Tensor, Tensor]:
+    """`torch._pad_packed_sequence`, down to the strides of its result."""
+    if len(data) != batch_sizes.sum():  # torch decides what to make of it
+        return torch._pad_packed_sequence(
+            data, batch_sizes, batch_first, padding_value, total_length
+        )
+    steps, batch = max(total_length, len(batch_sizes)), int(batch_sizes[0])
+    real = torch.arange(batch, device="cpu") < batch_sizes[:, None]
+    places = moved(real.flatten().nonzero()[:, 0], data.device)
+    rows = data.new_full((steps * batch, *data.shape[1:]), padding_value)
+    padded = rows.index_copy_(0, places, data).unflatten(0, (steps, batch))
+    return padded.transpose(0, 1) if batch_first else padded, real.sum(0)
