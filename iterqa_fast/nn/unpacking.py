@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ..ops.checks import moved
+from ..reference.masking import length_mask
 
 
 class BatchSizes(Tensor):
@@ -38,7 +39,7 @@ def _pad(
             data, batch_sizes, batch_first, padding_value, total_length
         )
     steps, batch = max(total_length, len(batch_sizes)), int(batch_sizes[0])
-    real = torch.arange(batch, device="cpu") < batch_sizes[:, None]
+    real = length_mask(batch_sizes, batch)  # [steps, batch]
     places = moved(real.flatten().nonzero()[:, 0], data.device)
     rows = data.new_full((steps * batch, *data.shape[1:]), padding_value)
     padded = rows.index_copy_(0, places, data).unflatten(0, (steps, batch))
