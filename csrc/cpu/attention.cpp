@@ -40,6 +40,7 @@ struct Pass {
   const Matrix weights{longest, kTile};                     // Aᵀ
   const Matrix per_row{4, kTile}, per_column{2, longest};
   float *const row_bias = per_row[0], *const row_top = per_row[1], *const row_sum = per_row[2];
+  mutable Upcoming upcoming;
 
   // The example at hand: its sizes and its rows.
   int64_t m = 0, n = 0;
@@ -79,9 +80,13 @@ struct Pass {
     }
   }
 
-  Upcoming this_tile(const IqTensor& tensor) const { return {{tensor, rows}, count, tensor.cols}; }
-  Upcoming next_tile(const IqTensor& tensor) const {
-    return {{tensor, rows + count}, std::min(kTile, p_rows + m - rows - count), tensor.cols};
+  Upcoming* this_tile(const IqTensor& tensor) const {
+    upcoming.add({tensor, rows}, count, tensor.cols);
+    return &upcoming;
+  }
+  Upcoming* next_tile(const IqTensor& tensor) const {
+    upcoming.add({tensor, rows + count}, std::min(kTile, p_rows + m - rows - count), tensor.cols);
+    return &upcoming;
   }
 
   // One value from each of the tile's rows, or zeros if there are none, and `spare` after them.

@@ -12,124 +12,158 @@
 namespace iq::IQ_ISA {
 namespace {
 
+constexpr int kWidest = 8;
+
 // How many vectors wide a tile may be. Few rows take more, to keep eight sums in flight.
 constexpr int widest(int rows) {
   const int fitting = (kRegisters - 2) / (rows + 1);
-  return std::min(rows <= 2 ? 8 : 4, rows == 1 ? 8 : fitting);
+  return std::min(rows <= 2 ? kWidest : 4, rows == 1 ? kWidest : fitting);
 }
 
 struct Tile {
   const float* a[kTileRows];
   const float* addend[kTileRows];
   float* c[kTileRows];
-  int64_t depth, a_step, b_stride;
 };
 
-// The tile's columns from `column` on. Its last vector has `tail` lanes.
+// The columns that a block's tiles multiply next. The last vector has `tail` lanes.
+struct Panel {
+  int64_t depth, a_step, b_stride;
+  const float* b[kWidest];
+  int64_t column;
+  int tail;
+};
+
 template <int Height, int Width>
-void multiply(const Tile& tile, const float* b, int64_t column, int tail) {
-  const int64_t a_step = tile.a_step, b_stride = tile.b_stride;
+void multiply(const Tile& tile, const Panel& panel, Upcoming::Lines lines) {
+  const int64_t a_step = panel.a_step, b_stride = panel.b_stride, column = panel.column;
   Vec sums[Height][Width] = {};
-  b += column;
-  for (int64_t k = 0, end = tile.depth * a_step; k != end; k += a_step, b += b_stride) {
+  int64_t in_a = 0, in_b = 0;
+  const auto step = [&]() __attribute__((always_inline)) {
     Vec right[Width];
 #pragma GCC unroll 8
-    for (int v = 0; v < Width; ++v) right[v] = load(b + v * kLanes);
+    for (int v = 0; v < Width; ++v) right[v] = load(panel.b[v] + in_b);
 #pragma GCC unroll 8
     for (int r = 0; r < Height; ++r) {
-      const Vec left = splat(tile.a[r][k]);
+      const Vec left = splat(tile.a[r][in_a]);
 #pragma GCC unroll 8
       for (int v = 0; v < Width; ++v) sums[r][v] += left * right[v];
     }
-  }
-#pragma GCC unroll 8
-  for (int r = 0; r < Height; ++r) {
-    const float* addend = tile.addend[r];
-    float* c = tile.c[r];
-#pragma GCC unroll 8
-    for (int v = 0; v < Width; ++v) {
-      const int64_t j = column + v * kLanes;
-      const int lanes = v + 1 < Width ? kLanes : tail;
-      store(c + j, addend ? sums[r][v] + load(addend + j, lanes) : sums[r][v], lanes);
+    in_a += a_step;
+    in_b += b_stride;
+  };
+
+  // A line every two dozen cycles is a pace that memory can keep. Asking for the same one at
+  // several steps costs less than a branch or an unrolled loop.
+  constexpr int kStepsPerLine = std::clamp(4 * kLine / (Width * kLanes), 1, 4);
+  int64_t steps = panel.depth;
+  if (lines.next != lines.end) {
+    const uint64_t paced = std::min((lines.end - lines.next) * kStepsPerLine, steps);
+    for (uint64_t k = 0; k != paced; ++k) {
+      prefetch(lines.next[k / kStepsPerLine]);
+      step();
     }
+    for (lines.next += paced / kStepsPerLine; lines.next != lines.end;) prefetch(*lines.next++);
+    steps -= paced;
   }
+  for (; steps; --steps) step();
+
+  const auto finish = [&](int tail) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+    for (int r = 0; r < Height; ++r) {
+      const float* addend = tile.addend[r];
+      float* c = tile.c[r];
+#pragma GCC unroll 8
+      for (int v = 0; v < Width; ++v) {
+        const int64_t j = column + v * kLanes;
+        const int lanes = v + 1 < Width ? kLanes : tail;
+        store(c + j, addend ? sums[r][v] + load(addend + j, lanes) : sums[r][v], lanes);
+      }
+    }
+  };
+  panel.tail == kLanes ? finish(kLanes) : finish(panel.tail);
 }
 
-using Multiply = void (*)(const Tile&, const float*, int64_t, int);
+using Multiply = void (*)(const Tile&, const Panel&, Upcoming::Lines);
 
 template <int Height, int... Width>
-constexpr std::array<Multiply, 8> of_height(std::integer_sequence<int, Width...>) {
+constexpr std::array<Multiply, kWidest> of_height(std::integer_sequence<int, Width...>) {
   return {multiply<Height, Width + 1>...};
 }
 
 template <int... Height>
-constexpr std::array<std::array<Multiply, 8>, kTileRows> all(
+constexpr std::array<std::array<Multiply, kWidest>, kTileRows> all(
     std::integer_sequence<int, Height...>) {
   return {of_height<Height + 1>(std::make_integer_sequence<int, widest(Height + 1)>{})...};
 }
 
 constexpr auto kMultiply = all(std::make_integer_sequence<int, kTileRows>{});
 
-// At most kBlockRows rows: each panel of b meets all of them while it is in the cache.
-void multiply_block(int rows, int64_t cols, int64_t depth, const Left& a, const Rows& b,
-                    const Rows& c, const Rows& addend, const Upcoming& upcoming) {
+// At most kBlockRows rows: each panel of b meets all of them while it is in the cache. The tiles
+// share out `lines` of the upcoming lines.
+void multiply_block(int rows, int64_t cols, int64_t depth, const Left& a, const Right& b,
+                    const Rows& c, const Rows& addend, Upcoming* upcoming, int lines) {
   Tile tiles[kBlockRows / kTileRows];
   const int count = ceil_div(rows, kTileRows);
   for (int t = 0, r = 0; t < count; ++t) {
-    Tile& tile = tiles[t];
-    tile.depth = depth;
-    tile.a_step = a.step;
-    tile.b_stride = b.stride;
     for (int i = 0; i < kTileRows && r < rows; ++i, ++r) {
-      tile.a[i] = a.rows[r];
-      tile.addend[i] = addend[r];
-      tile.c[i] = c[r];
+      tiles[t].a[i] = a.rows[r];
+      tiles[t].addend[i] = addend[r];
+      tiles[t].c[i] = c[r];
     }
   }
   // Panels of nearly equal width: 13 vectors go as 4, 3, 3, 3, since a tile 1 wide is slow.
   int vectors = ceil_div(cols, kLanes);
   int panels = ceil_div(vectors, widest(std::min(rows, kTileRows)));
-  const int64_t fetches = upcoming.count && panels ? ceil_div(upcoming.count, panels * count) : 0;
-  for (int64_t column = 0, fetched = 0; panels > 0; --panels) {
+  const int lines_per_tile = lines && panels ? ceil_div(lines, panels * count) : 0;
+  for (Panel panel{depth, a.step, b.stride}; panels > 0; --panels) {
     const int width = (vectors + panels - 1) / panels;
-    const int tail = panels > 1 ? kLanes : cols - column - (width - 1) * kLanes;
+    for (int v = 0; v < width; ++v) panel.b[v] = b.at(0, panel.column + v * kLanes);
+    panel.tail = panels > 1 ? kLanes : cols - panel.column - (width - 1) * kLanes;
     for (int t = 0; t < count; ++t) {
       const int height = std::min(rows - t * kTileRows, kTileRows);
-      kMultiply[height - 1][width - 1](tiles[t], b.data, column, tail);
-      for (int64_t k = 0; k < fetches && fetched < upcoming.count; ++k) {
-        prefetch(upcoming.rows[fetched++], upcoming.cols);
-      }
+      kMultiply[height - 1][width - 1](
+          tiles[t], panel, lines_per_tile ? upcoming->take(lines_per_tile) : Upcoming::Lines());
     }
     vectors -= width;
-    column += width * kLanes;
+    panel.column += width * kLanes;
   }
 }
 
 }  // namespace
 
-void gemm(int64_t rows, int64_t cols, int64_t depth, const Left& a, const Rows& b, const Rows& c,
-          const Rows& addend, const Upcoming& upcoming) {
+void gemm(int64_t rows, int64_t cols, int64_t depth, const Left& a, const Right& b, const Rows& c,
+          const Rows& addend, Upcoming* upcoming) {
   for (int64_t r = 0; r < rows; r += kBlockRows) {
     const Left block(a.rows.from_row(r), a.step);
     const int height = std::min<int64_t>(rows - r, kBlockRows);
-    multiply_block(height, cols, depth, block, b, c.from_row(r), addend.from_row(r),
-                   r ? Upcoming() : upcoming);
+    const int lines = upcoming ? upcoming->size() / ceil_div(rows - r, kBlockRows) : 0;
+    multiply_block(height, cols, depth, block, b, c.from_row(r), addend.from_row(r), upcoming,
+                   lines);
   }
 }
 
-void pack(const Rows& to, const Rows& from, int64_t rows, int64_t cols) {
+void pack(const Right& to, const Rows& from, int64_t rows, int64_t cols) {
+  const auto copy_line = [](float* target, const float* source, int64_t size) {
+    for_vectors(size, IQ_VECTOR_BODY(j, n) { store(target + j, load(source + j, n)); });
+  };
   for (int64_t r = 0; r < rows; ++r) {
     const float* source = from[r];
-    float* target = to[r];
-    for_vectors(cols, IQ_VECTOR_BODY(j, n) { store(target + j, load(source + j, n)); });
+    float* target = to.at(r, 0);
+    int64_t left = cols;
+    for (const int64_t strip = to.strip; left >= kLine;
+         left -= kLine, source += kLine, target += strip) {
+      copy_line(target, source, kLine);
+    }
+    copy_line(target, source, left);
   }
 }
 
-void pack_transposed(const Rows& to, const Rows& from, int64_t rows, int64_t cols) {
+void pack_transposed(const Right& to, const Rows& from, int64_t rows, int64_t cols) {
   for (int64_t first = 0; first < rows; first += kLanes) {
     const float* sources[kLanes];
     for (int r = 0; r < kLanes; ++r) sources[r] = first + r < rows ? from[first + r] : nullptr;
-    float* const target = to.data + first;
+    float* const target = to.at(0, first);
     const int64_t stride = to.stride;
     for_vectors(
         cols, IQ_VECTOR_BODY(j, n) {

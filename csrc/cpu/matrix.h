@@ -1,36 +1,13 @@
-// Rows of floats, scratch matrices, and the one matrix product that every CPU kernel is built on.
+// Scratch matrices, and the one matrix product that every CPU kernel is built on.
 #pragma once
 
 #include <cstdlib>
 #include <memory>
 #include <new>
 
-#include "simd.h"
+#include "upcoming.h"
 
 namespace iq::IQ_ISA {
-
-// Evenly spaced rows, or those among them that an index picks. Without data, all rows are null.
-struct Rows {
-  float* data = nullptr;
-  int64_t stride = 0;
-  const int64_t* index = nullptr;
-
-  Rows() = default;
-  Rows(float* data, int64_t stride, const int64_t* index = nullptr)
-      : data(data), stride(stride), index(index) {}
-  Rows(const IqTensor& tensor, const int64_t* index = nullptr)
-      : Rows(static_cast<float*>(tensor.data), tensor.stride, index) {}
-
-  explicit operator bool() const { return data; }
-  float* operator[](int64_t r) const {
-    return data ? data + (index ? index[r] : r) * stride : nullptr;
-  }
-  Rows from_row(int64_t r) const {
-    return index ? Rows(data, stride, index + r) : Rows((*this)[r], stride);
-  }
-  Rows from_column(int64_t c) const { return {data ? data + c : nullptr, stride, index}; }
-  Rows picked(const int64_t* rows) const { return {data, stride, rows}; }
-};
 
 // Uninitialised scratch. Rows lie an odd number of cache lines apart, so that a column of them
 // spreads over all cache sets, and whole vectors can be read past `cols`.
@@ -41,7 +18,7 @@ class Matrix : public Rows {
   std::unique_ptr<float, Free> owner_;
 
  public:
-  Matrix(int64_t rows, int64_t cols) : Rows(nullptr, (ceil_div(cols, 16) | 1) * 16) {
+  Matrix(int64_t rows, int64_t cols) : Rows(nullptr, (ceil_div(cols, kLine) | 1) * kLine) {
     data = static_cast<float*>(std::aligned_alloc(64, 4 * stride * rows + 64));
     if (!data) throw std::bad_alloc();
     owner_.reset(data);
@@ -60,27 +37,50 @@ inline Left transposed(const Rows& evenly_spaced) {
   return {Rows(evenly_spaced.data, 1), evenly_spaced.stride};
 }
 
+// The right operand, in strips that are one cache line wide: `stride` leads to the next row, and
+// `strip` to the next strip. Evenly spaced rows will do.
+struct Right {
+  float* data;
+  int64_t stride, strip;
+
+  Right(float* data, int64_t stride, int64_t strip) : data(data), stride(stride), strip(strip) {}
+  Right(const Rows& evenly_spaced) : Right(evenly_spaced.data, evenly_spaced.stride, kLine) {}
+
+  float* at(uint64_t k, uint64_t j) const {
+    return data + k * stride + j / kLine * strip + j % kLine;
+  }
+  Right from_row(int64_t k) const { return {at(k, 0), stride, strip}; }
+  // From the start of a strip.
+  Right from_column(int64_t j) const { return {at(0, j), stride, strip}; }
+};
+
+// Scratch for a large right operand. Each strip is contiguous, so that a product reads it as one
+// stream, which the processor fetches ahead.
+class Strips : public Right {
+  Matrix strips_;
+
+ public:
+  Strips(int64_t rows, int64_t cols)
+      : Right(nullptr, kLine, 0), strips_(ceil_div(cols, kLine), rows * kLine) {
+    data = strips_.data;
+    strip = strips_.stride;
+  }
+};
+
 // The rows that gemm holds in registers at once, and a block of them that shares a pass over b.
 constexpr int kTileRows = 6;
 constexpr int kBlockRows = 8 * kTileRows;
 
-// Rows that will be needed soon. A product too thin to hide their cache misses can have an
-// earlier one ask for them, a few after each of its tiles.
-struct Upcoming {
-  Rows rows;
-  int64_t count = 0, cols = 0;
-};
-
 // c = a b + addend, for a [rows, depth] and b [depth, cols]. The addend may be c, or absent.
-// b is evenly spaced, and is read in whole vectors. Each element is summed in order of depth, so
-// its bits do not depend on the rows beside it.
-void gemm(int64_t rows, int64_t cols, int64_t depth, const Left& a, const Rows& b, const Rows& c,
-          const Rows& addend = {}, const Upcoming& upcoming = {});
+// b is read in whole vectors. Each element is summed in order of depth, so its bits do not depend
+// on the rows beside it. Everything in `upcoming` is fetched along the way.
+void gemm(int64_t rows, int64_t cols, int64_t depth, const Left& a, const Right& b, const Rows& c,
+          const Rows& addend = {}, Upcoming* upcoming = nullptr);
 
 // to = from [rows, cols], with zeros to the end of each row's last vector.
-void pack(const Rows& to, const Rows& from, int64_t rows, int64_t cols);
+void pack(const Right& to, const Rows& from, int64_t rows, int64_t cols);
 
 // to [cols, rows] = the transpose of from [rows, cols], with zeros likewise.
-void pack_transposed(const Rows& to, const Rows& from, int64_t rows, int64_t cols);
+void pack_transposed(const Right& to, const Rows& from, int64_t rows, int64_t cols);
 
 }  // namespace iq::IQ_ISA

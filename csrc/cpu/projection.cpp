@@ -1,6 +1,6 @@
 // Backward is two products over real tokens:
 //
-//   dx = dz w_ih                              a task owns a block of tokens
+//   dx = dz w_ih                              a task owns a run of tokens
 //   [dw_ih, dw_hh, db] = dzᵀ [x, h, 1]        a task owns some gates of one direction
 //
 // No sum is split between tasks, so the bits do not depend on the number of threads.
@@ -12,8 +12,11 @@
 namespace iq::IQ_ISA {
 namespace {
 
-// Tokens per pass of the weights' gradient: a panel of [x, h, 1] this deep stays in L1.
-constexpr int64_t kChunk = 96;
+// Tokens per pass of the weights' gradient: a strip of [x, h, 1] this deep stays in L1.
+constexpr int64_t kChunk = 240;
+
+// Tasks of dx for each thread: enough to even out, and each long enough to fetch ahead.
+constexpr int64_t kInputTasks = 8;
 
 // A task's share of `size` rows, in whole multiples of `unit`.
 struct Share {
@@ -35,25 +38,74 @@ struct Columns {
   }
 };
 
-void weight_gradients(int64_t tokens, const Rows& x, const Rows& previous_h, const Rows& dz,
-                      const Share& gates, const IqLstmWeights& d, const Rows& chunk,
-                      const Rows& sums) {
-  const Columns columns(d);
-  if (!columns.total || !gates.count) return;
+// One direction's factors of the weights' gradient, from some token on.
+struct Factors {
+  Rows x, previous_h, dz;
+
+  Factors from_token(int64_t n) const {
+    return {x.from_row(n), previous_h.from_row(n), dz.from_row(n)};
+  }
+};
+
+// One thread's scratch for the weights' gradient.
+struct Chunk {
+  Strips inputs;  // [x, h, 1]
+  Matrix dz_t;    // a block of gates
+  Matrix seam;    // one token's inputs, from the strip in which x ends
+
+  explicit Chunk(int64_t columns)
+      : inputs(kChunk, columns), dz_t(kBlockRows, kChunk), seam(1, columns) {}
+
+  void pack_inputs(const Factors& from, int64_t count, const Columns& columns) const {
+    const int64_t rest = columns.x % kLine, whole = columns.x - rest;
+    pack(inputs, from.x, count, whole);
+    seam.data[rest + columns.h] = 1;
+    for (int64_t n = 0; n < count; ++n) {
+      copy(seam.data, from.x[n] + whole, rest);
+      copy(seam.data + rest, from.previous_h[n], columns.h);
+      pack(inputs.from_row(n).from_column(whole), seam, 1, columns.total - whole);
+    }
+  }
+};
+
+// sums [gates, columns] = dzᵀ [x, h, 1]. Each block of gates fetches the next block's dz, and its
+// share of the next chunk's inputs.
+void sum_over_tokens(int64_t tokens, const Factors& factors, int64_t gates, const Columns& columns,
+                     const Chunk& chunk, const Rows& sums) {
+  const int64_t blocks = ceil_div(gates, kBlockRows);
+  Upcoming upcoming;
   int64_t first = 0;
   do {  // once even without tokens, to write zeros
     const int64_t count = std::min(kChunk, tokens - first);
-    for (int64_t n = 0; n < count; ++n) {
-      prefetch(dz[first + n] + gates.first, gates.count);  // the product reads it by columns
-      copy(chunk[n], x[first + n], columns.x);
-      copy(chunk[n] + columns.x, previous_h[first + n], columns.h);
-      chunk[n][columns.x + columns.h] = 1;
+    const int64_t later_count = std::min(kChunk, tokens - first - count);
+    const Factors now = factors.from_token(first), later = now.from_token(count);
+    chunk.pack_inputs(now, count, columns);
+    for (int64_t block = 0; block < blocks; ++block) {
+      const Share own(gates, block, blocks, kTileRows), ahead(later_count, block, blocks, 1);
+      const Share next(gates, (block + 1) % blocks, blocks, kTileRows);
+      if (next.first) {
+        upcoming.add(now.dz.from_column(next.first), count, next.count);
+      } else {
+        upcoming.add(later.dz, later_count, next.count);
+      }
+      upcoming.add(later.x.from_row(ahead.first), ahead.count, columns.x);
+      upcoming.add(later.previous_h.from_row(ahead.first), ahead.count, columns.h);
+
+      const Rows out = sums.from_row(own.first);
+      pack_transposed(chunk.dz_t, now.dz.from_column(own.first), count, own.count);
+      gemm(own.count, columns.total, count, chunk.dz_t, chunk.inputs, out, first ? out : Rows(),
+           &upcoming);
     }
-    const Left left = transposed(dz.from_row(first).from_column(gates.first));
-    gemm(gates.count, columns.total, count, left, chunk, sums, first ? sums : Rows());
     first += count;
   } while (first < tokens);
+}
 
+void weight_gradients(int64_t tokens, Factors factors, const Share& gates, const IqLstmWeights& d,
+                      const Chunk& chunk, const Rows& sums) {
+  const Columns columns(d);
+  if (!columns.total || !gates.count) return;
+  factors.dz = factors.dz.from_column(gates.first);
+  sum_over_tokens(tokens, factors, gates.count, columns, chunk, sums);
   for (int64_t g = 0; g < gates.count; ++g) {
     const int64_t gate = gates.first + g;
     copy(Rows(d.w_ih)[gate], sums[g], columns.x);
@@ -61,6 +113,17 @@ void weight_gradients(int64_t tokens, const Rows& x, const Rows& previous_h, con
     for (const IqTensor* bias : {&d.b_ih, &d.b_hh}) {
       if (bias->data) *row_of(*bias, gate) = sums[g][columns.x + columns.h];
     }
+  }
+}
+
+// dx [tokens, width] = dz w_ih. Each block of tokens fetches the next one's dz.
+void input_gradients(const Share& tokens, int64_t width, int64_t gates, const Rows& dz,
+                     const Right& w_ih, const Rows& dx) {
+  Upcoming upcoming;
+  for (int64_t n = tokens.first, end = n + tokens.count; n < end; n += kBlockRows) {
+    const int64_t count = std::min<int64_t>(kBlockRows, end - n);
+    upcoming.add(dz.from_row(n + count), std::min(count, end - n - count), gates);
+    gemm(count, width, gates, dz.from_row(n), w_ih, dx.from_row(n), {}, &upcoming);
   }
 }
 
@@ -78,7 +141,7 @@ std::vector<ForwardWeights> pack_forward(const IqLstmInputs& inputs, int threads
   parallel_for(threads, directions * parts, [&](int64_t task, int) {
     const IqLstmWeights& w = inputs.weights[task % directions];
     const ForwardWeights& to = packed[task % directions];
-    const auto [first, count] = Share(gates, task / directions, parts, 16);
+    const auto [first, count] = Share(gates, task / directions, parts, kLine);
     pack_transposed(to.from_x.from_column(first), Rows(w.w_ih).from_row(first), count, width);
     pack_transposed(to.from_h.from_column(first), Rows(w.w_hh).from_row(first), count, hidden);
     for (int64_t g = first; g < first + count; ++g) {
@@ -96,30 +159,31 @@ void projection_backward(const Tokens& tokens, const IqLstmInputs& inputs, const
   const int64_t hidden = inputs.weights[0].w_hh.cols;
   const Rows x(inputs.x, tokens.rows()), dx(d_inputs.x, tokens.rows());
 
-  const Matrix w_ih(dx ? directions * gates : 0, width);
+  const Strips w_ih(dx ? directions * gates : 0, width);
   parallel_for(threads, dx ? directions : 0, [&](int64_t k, int) {
     pack(w_ih.from_row(k * gates), inputs.weights[k].w_ih, gates, width);
   });
 
-  const Matrix chunks(threads * kChunk, width + hidden + 1);
+  std::vector<Chunk> chunks;
+  for (int thread = 0; thread < threads; ++thread) chunks.emplace_back(width + hidden + 1);
   const Matrix sums(directions * gates, width + hidden + 1);
   const int64_t parts = ceil_div(threads, directions), weight_tasks = directions * parts;
   const int64_t blocks = dx ? ceil_div(tokens.count(), kBlockRows) : 0;
+  const int64_t input_tasks = std::min(blocks, kInputTasks * threads);
   const int64_t sequences = dx ? tokens.batch() : 0;
 
-  parallel_for(threads, weight_tasks + blocks + sequences, [&](int64_t task, int thread) {
+  parallel_for(threads, weight_tasks + input_tasks + sequences, [&](int64_t task, int thread) {
     if (task < weight_tasks) {
       const int k = task % directions;
       const Share share(gates, task / directions, parts, kTileRows);
-      weight_gradients(tokens.count(), x, previous_h.from_column(k * hidden),
-                       dz.from_column(k * gates), share, d_inputs.weights[k],
-                       chunks.from_row(thread * kChunk), sums.from_row(k * gates + share.first));
-    } else if (task < weight_tasks + blocks) {
-      const int64_t first = (task - weight_tasks) * kBlockRows;
-      const int64_t count = std::min<int64_t>(kBlockRows, tokens.count() - first);
-      gemm(count, width, directions * gates, dz.from_row(first), w_ih, dx.from_row(first));
+      const Factors factors{x, previous_h.from_column(k * hidden), dz.from_column(k * gates)};
+      weight_gradients(tokens.count(), factors, share, d_inputs.weights[k], chunks[thread],
+                       sums.from_row(k * gates + share.first));
+    } else if (task < weight_tasks + input_tasks) {
+      const Share share(tokens.count(), task - weight_tasks, input_tasks, kBlockRows);
+      input_gradients(share, width, directions * gates, dz, w_ih, dx);
     } else {
-      tokens.zero_padding(d_inputs.x, task - weight_tasks - blocks);
+      tokens.zero_padding(d_inputs.x, task - weight_tasks - input_tasks);
     }
   });
 }

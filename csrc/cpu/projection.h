@@ -14,7 +14,8 @@ inline int direction_count(const IqLstmInputs& inputs) {
 
 // One direction's weights, transposed. They are packed anew on every call.
 struct ForwardWeights {
-  Matrix from_x, from_h, bias;  // [I, G], [H, G], [1, G]
+  Strips from_x, from_h;  // [I, G], [H, G]
+  Matrix bias;            // [1, G]
 
   // The bias as an addend for any number of rows.
   Rows biases() const { return {bias.data, 0}; }

@@ -6,6 +6,8 @@
 // cache, so inference never stores the gates. Backward leaves dz in memory for the two large
 // products that follow its loop.
 //
+// Each product fetches the rows that come after it: the next block of x, or what the cell touches.
+//
 // Any hidden size works; the speed is best while w_ih and w_hh fit in a core's L2.
 
 #include "recurrence.h"
@@ -17,6 +19,11 @@
 
 namespace iq::IQ_ISA {
 namespace {
+
+// The rows of some steps, in order, and the step after them.
+struct Block {
+  int64_t rows[kBlockRows], count = 0, end = 0;
+};
 
 // A group's place in the batch, step by step.
 struct Walk {
@@ -39,6 +46,17 @@ struct Walk {
   }
 
   int64_t row(int member, int64_t step) const { return tokens.rows()[token(member, step)]; }
+
+  // As many steps from `first` on as a block holds.
+  Block block(int64_t first) const {
+    Block block;
+    for (block.end = first; block.end < steps(); ++block.end) {
+      const int members = active(block.end);
+      if (block.count + members > kBlockRows) break;
+      for (int m = 0; m < members; ++m) block.rows[block.count++] = row(m, block.end);
+    }
+    return block;
+  }
 
   // The members' rows of a state [K * B, H].
   Rows states(const IqTensor& state) const {
@@ -68,26 +86,26 @@ void forward_group(const IqLstm& call, const Walk& walk, const ForwardWeights& w
   load_states(h, walk.states(call.inputs.h0), group.size, hidden);
   load_states(c, walk.states(call.inputs.c0), group.size, hidden);
 
+  const int64_t width = call.inputs.x.cols;
+  Upcoming upcoming;
+  Block next = walk.block(0);
   for (int64_t step = 0; step < walk.steps();) {
-    int64_t rows[kBlockRows];
-    int count = 0;
-    for (int64_t s = step; s < walk.steps() && count + walk.active(s) <= kBlockRows; ++s) {
-      for (int m = 0, active = walk.active(s); m < active; ++m) rows[count++] = walk.row(m, s);
-    }
-    const Rows x(call.inputs.x, rows);
-    gemm(count, gates, call.inputs.x.cols, x, weights.from_x, z, weights.biases());
+    const Block block = std::exchange(next, walk.block(next.end));
+    upcoming.add({call.inputs.x, next.rows}, next.count, width);
+    const Rows x(call.inputs.x, block.rows);
+    gemm(block.count, gates, width, x, weights.from_x, z, weights.biases(), &upcoming);
 
-    for (int done = 0; done < count; ++step) {
+    for (int done = 0; step < block.end; ++step) {
       const int active = walk.active(step);
-      gemm(active, gates, hidden, h, weights.from_h, z.from_row(done), z.from_row(done));
+      for (int m = 0; m < active; ++m) {
+        const int64_t token = walk.token(m, step);
+        upcoming.add(saved_gates[token], gates);
+        upcoming.add(saved_cells[token], hidden);
+        upcoming.add(y[token], hidden);
+      }
+      gemm(active, gates, hidden, h, weights.from_h, z.from_row(done), z.from_row(done), &upcoming);
       for (int m = 0; m < active; ++m, ++done) {
         const int64_t token = walk.token(m, step);
-        if (step + 1 < walk.length(m)) {
-          const int64_t next = walk.token(m, step + 1);
-          prefetch(y[next], hidden);
-          prefetch(saved_gates[next], gates);
-          prefetch(saved_cells[next], hidden);
-        }
         hook.step(group, m, token, z[done]);
         cell_forward(hidden, z[done], h[m], c[m], y[token], saved_gates[token], saved_cells[token]);
       }
@@ -97,7 +115,7 @@ void forward_group(const IqLstm& call, const Walk& walk, const ForwardWeights& w
   store_states(walk.states(call.outputs.cn), c, group.size, hidden);
 }
 
-void backward_group(const IqLstm& call, const Walk& walk, const Rows& w_hh, const Rows& dh,
+void backward_group(const IqLstm& call, const Walk& walk, const Right& w_hh, const Rows& dh,
                     const Rows& dc, StepHook& hook) {
   const Group& group = walk.group;
   const int64_t gates = call.inputs.weights[0].w_hh.rows, hidden = call.inputs.weights[0].w_hh.cols;
@@ -110,17 +128,18 @@ void backward_group(const IqLstm& call, const Walk& walk, const Rows& w_hh, cons
   load_states(dh, walk.states(call.d_outputs.hn), group.size, hidden);
   load_states(dc, walk.states(call.d_outputs.cn), group.size, hidden);
 
+  Upcoming upcoming;
   for (int64_t step = walk.steps() - 1; step >= 0; --step) {
     const int active = walk.active(step);
     int64_t tokens[kBlockRows];
     for (int m = 0; m < active; ++m) {
       const int64_t token = tokens[m] = walk.token(m, step), next = walk.token(m, step - 1);
       if (step > 1) {
-        prefetch(saved_gates[next], gates);
-        prefetch(saved_cells[walk.token(m, step - 2)], hidden);
-        prefetch(dy[next], hidden);
-        prefetch(dz[next], gates);
-        prefetch(previous_h[token], hidden);
+        upcoming.add(saved_gates[next], gates);
+        upcoming.add(saved_cells[walk.token(m, step - 2)], hidden);
+        upcoming.add(dy[next], hidden);
+        upcoming.add(dz[next], gates);
+        upcoming.add(previous_h[token], hidden);
       }
       const float* previous_cell = step ? saved_cells[next] : c0[m];
       float* h = step + 1 < walk.length(m) ? previous_h[walk.token(m, step + 1)] : nullptr;
@@ -129,7 +148,7 @@ void backward_group(const IqLstm& call, const Walk& walk, const Rows& w_hh, cons
       hook.step(group, m, token, dz[token]);
       if (step == 0) copy(previous_h[token], h0[m], hidden);
     }
-    gemm(active, hidden, gates, dz.picked(tokens), w_hh, dh);
+    gemm(active, hidden, gates, dz.picked(tokens), w_hh, dh, {}, &upcoming);
   }
   store_states(walk.states(call.d_inputs.h0), dh, group.size, hidden);
   store_states(walk.states(call.d_inputs.c0), dc, group.size, hidden);
@@ -171,7 +190,7 @@ void recurrence_backward(const IqLstm& call, const Tokens& tokens, const Schedul
   if (tokens.count() > call.saved.gates.rows) {
     throw BadLengths{"the lengths have changed since the forward pass"};
   }
-  const Matrix w_hh(directions * gates, hidden);
+  const Strips w_hh(directions * gates, hidden);
   const Matrix dh(threads * size, hidden), dc(threads * size, hidden);
   prefer_huge_pages({call.context.scratch[0], call.context.scratch[1], call.d_inputs.x});
 

@@ -25,6 +25,8 @@ constexpr int kLanes = 4, kRegisters = 32;
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
+constexpr int kLine = 16;  // floats in a cache line
+
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using IntVec = int32_t __attribute__((vector_size(4 * kLanes)));
 using UnalignedVec = float __attribute__((vector_size(4 * kLanes), aligned(4)));
@@ -81,10 +83,8 @@ IQ_INLINE void copy(float* to, const float* from, int64_t size) {
   for_vectors(size, IQ_VECTOR_BODY(j, n) { store(to + j, from ? load(from + j, n) : Vec{}, n); });
 }
 
-// Asks for every cache line of a row, which may be null.
-IQ_INLINE void prefetch(const float* p, int64_t size) {
-  for (int64_t j = 0; p && j < size + 15; j += 16) __builtin_prefetch(p + j);
-}
+// Asks for a cache line, as far as L2.
+IQ_INLINE void prefetch(const float* p) { __builtin_prefetch(p, 0, 2); }
 
 // Both return b when either is NaN.
 IQ_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }

@@ -1,0 +1,31 @@
+// A view of rows of floats.
+#pragma once
+
+#include "simd.h"
+
+namespace iq::IQ_ISA {
+
+// Evenly spaced rows, or those among them that an index picks. Without data, all rows are null.
+struct Rows {
+  float* data = nullptr;
+  int64_t stride = 0;
+  const int64_t* index = nullptr;
+
+  Rows() = default;
+  Rows(float* data, int64_t stride, const int64_t* index = nullptr)
+      : data(data), stride(stride), index(index) {}
+  Rows(const IqTensor& tensor, const int64_t* index = nullptr)
+      : Rows(static_cast<float*>(tensor.data), tensor.stride, index) {}
+
+  explicit operator bool() const { return data; }
+  float* operator[](int64_t r) const {
+    return data ? data + (index ? index[r] : r) * stride : nullptr;
+  }
+  Rows from_row(int64_t r) const {
+    return index ? Rows(data, stride, index + r) : Rows((*this)[r], stride);
+  }
+  Rows from_column(int64_t c) const { return {data ? data + c : nullptr, stride, index}; }
+  Rows picked(const int64_t* rows) const { return {data, stride, rows}; }
+};
+
+}  // namespace iq::IQ_ISA
