@@ -51,7 +51,7 @@ struct Attention : StepHook {
   const IqLstmInputs question_inputs = projection(call.inputs.q, call.inputs.w_q);
   const int threads = call.context.threads;
   const int64_t hidden = call.inputs.w_h.cols, longest = questions.longest();
-  const Matrix scores{threads, longest};
+  const PerThread scores{threads, 1, longest};
 
   explicit Attention(const IqMatchLstm& call) : call(call) {}
 
@@ -68,12 +68,12 @@ struct Attention : StepHook {
 
 struct Forward : Attention {
   const std::vector<ForwardWeights> w_q = pack_forward(question_inputs, threads);
-  const Matrix v{threads * schedule.group_size * longest, 5 * hidden};
+  const PerThread v{threads, schedule.group_size * longest, 5 * hidden};
 
   using Attention::Attention;
 
   Rows v_of(const Group& group, int member) const {
-    return v.from_row((group.thread * schedule.group_size + member) * longest);
+    return v[group.thread].from_row(member * longest);
   }
 
   void begin(const Group& group) override {
@@ -91,7 +91,7 @@ struct Forward : Attention {
     if (!count) return;
     const Rows own = v_of(group, member);
     const float *query = z + 4 * hidden, *w = row_of(call.inputs.w_score, group.direction);
-    float* alpha = scores[group.thread];
+    float* alpha = scores[group.thread].data;
     const int64_t padded = ceil_div(count, kLanes) * kLanes;
     store(alpha + padded - kLanes, splat(-std::numeric_limits<float>::infinity()));
     for (int64_t j = 0; j < count; ++j) {
@@ -138,7 +138,7 @@ struct Backward : Attention {
     const Rows d_keys = dv(b, k).from_column(4 * hidden);
     const float *alpha = saved_alpha(k)[passages.rows()[token]], *query = saved_query(k)[token];
     const float* w = row_of(call.inputs.w_score, k);
-    float *d_scores = scores[group.thread], *dw = dw_shares[2 * b + k];
+    float *d_scores = scores[group.thread].data, *dw = dw_shares[2 * b + k];
 
     float mean = 0;
     for (int64_t j = 0; j < count; ++j) {

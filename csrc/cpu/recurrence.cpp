@@ -166,15 +166,15 @@ void recurrence_forward(const IqLstm& call, const Tokens& tokens, const Schedule
   const int threads = call.context.threads, size = schedule.group_size;
   const IqTensor& w_hh = call.inputs.weights[0].w_hh;
   const std::vector<ForwardWeights> weights = pack_forward(call.inputs, threads);
-  const Matrix z(threads * kBlockRows, w_hh.rows);
-  const Matrix h(threads * size, w_hh.cols), c(threads * size, w_hh.cols);
+  const PerThread z(threads, kBlockRows, w_hh.rows);
+  const PerThread h(threads, size, w_hh.cols), c(threads, size, w_hh.cols);
   prefer_huge_pages({call.outputs.y, call.saved.gates, call.saved.cells});
 
   parallel_for(threads, schedule.tasks(), [&](int64_t task, int thread) {
     const Group group = schedule.group(task, thread);
     hook.begin(group);
-    forward_group(call, {tokens, group}, weights[group.direction], z.from_row(thread * kBlockRows),
-                  h.from_row(thread * size), c.from_row(thread * size), hook);
+    forward_group(call, {tokens, group}, weights[group.direction], z[thread], h[thread], c[thread],
+                  hook);
     hook.end(group);
     for (int m = group.direction; m < group.size; m += weights.size()) {
       tokens.zero_padding(call.outputs.y, group.sequences[m]);
@@ -191,7 +191,7 @@ void recurrence_backward(const IqLstm& call, const Tokens& tokens, const Schedul
     throw BadLengths{"the lengths have changed since the forward pass"};
   }
   const Strips w_hh(directions * gates, hidden);
-  const Matrix dh(threads * size, hidden), dc(threads * size, hidden);
+  const PerThread dh(threads, size, hidden), dc(threads, size, hidden);
   prefer_huge_pages({call.context.scratch[0], call.context.scratch[1], call.d_inputs.x});
 
   parallel_for(threads, directions, [&](int64_t k, int) {
@@ -200,8 +200,8 @@ void recurrence_backward(const IqLstm& call, const Tokens& tokens, const Schedul
   parallel_for(threads, schedule.tasks(), [&](int64_t task, int thread) {
     const Group group = schedule.group(task, thread);
     hook.begin(group);
-    backward_group(call, {tokens, group}, w_hh.from_row(group.direction * gates),
-                   dh.from_row(thread * size), dc.from_row(thread * size), hook);
+    backward_group(call, {tokens, group}, w_hh.from_row(group.direction * gates), dh[thread],
+                   dc[thread], hook);
     hook.end(group);
   });
   projection_backward(tokens, call.inputs, call.context.scratch[0], call.context.scratch[1],
