@@ -86,9 +86,17 @@ IQ_INLINE void copy(float* to, const float* from, int64_t size) {
 // Asks for a cache line, as far as L2.
 IQ_INLINE void prefetch(const float* p) { __builtin_prefetch(p, 0, 2); }
 
-// Both return b when either is NaN.
+// Both return b when either is NaN. Against a constant, GCC would compare and blend.
+#if defined(__AVX512F__)
+IQ_INLINE Vec max(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+IQ_INLINE Vec min(Vec a, Vec b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+#elif defined(__AVX2__)
+IQ_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+IQ_INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+#else
 IQ_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 IQ_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+#endif
 
 template <int... Index>
 IQ_INLINE Vec shuffle(Vec a, Vec b) {
