@@ -6,7 +6,7 @@ once those have outgrown a core's L2 cache. The limits are from an AMD EPYC with
 
 import torch
 
-_WIDEST_DENSE = 224  # against oneDNN
+_WIDEST_DENSE = 320  # against oneDNN
 _WIDEST_PACKED = 512  # against a loop of GEMMs
 _LONGEST_PACKED_TRAINING = 20  # that loop's backward pass is quadratic in the length
 

@@ -93,7 +93,7 @@ def test_a_batch_of_passages_is_never_left_to_stock(device, hidden):
 @pytest.mark.parametrize(("lengths", "backend"), [(None, "stock"), ([2], "cpu")])
 def test_a_wide_layer_leaves_only_dense_input_to_stock(lengths, backend):
     with iq.ops.record_backends() as used:
-        iq.nn.LSTM(2, 300)(torch.zeros(2, 1, 2), lengths=lengths)
+        iq.nn.LSTM(2, 400)(torch.zeros(2, 1, 2), lengths=lengths)
     assert used == {"lstm": {backend}}
 
 
