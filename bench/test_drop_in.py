@@ -12,7 +12,7 @@ import iterqa_fast as iq
 from examples import accelerate_bidaf as example
 
 from .harness import DEVICE, TURNS, Case, Harness, Work, differentiated
-from .workloads import EXAMPLE, Size, random_rows
+from .workloads import EXAMPLE, Size, mask_of, random_rows
 
 CONTENDERS = ("accelerated", "stock")
 FORMS = ("packed", "dense")
@@ -31,13 +31,25 @@ SIZES = [
 ]
 
 
+def example_batch(size: Size) -> example.Batch:
+    """With the lengths of every other benchmark. The example's own batches draw theirs."""
+
+    def words(lengths: Tensor) -> Tensor:
+        real = mask_of(lengths, int(lengths.max()))
+        return torch.randint(1, example.VOCABULARY, real.shape).masked_fill(~real, example.PAD)
+
+    passages, questions = size.lengths()
+    parts = (words(passages), words(questions), passages // 3, passages // 2)
+    return example.Batch(*(part.to(DEVICE) for part in parts))
+
+
 def example_step(form: str, contender: str, size: Size) -> Case:
     """The example runs without dropout, whose cost `accelerate` leaves as it is."""
     dropout = 0.2 if "dropout" in form else 0.0
     model = example.BiDAF(size.hidden, dropout, pack="packed" in form).to(DEVICE)
     if contender == "accelerated":
         iq.accelerate(model)
-    batch = example.make_batch(0, size.batch, device=DEVICE.type)
+    batch = example_batch(size)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
 
     def results() -> list[Tensor]:
