@@ -58,7 +58,8 @@ void multiply(const Tile& tile, const Panel& panel, Upcoming::Lines lines) {
   constexpr int kStepsPerLine = std::clamp(4 * kLine / (Width * kLanes), 1, 4);
   int64_t steps = panel.depth;
   if (lines.next != lines.end) {
-    const uint64_t paced = std::min((lines.end - lines.next) * kStepsPerLine, steps);
+    const int64_t room = steps < 32 ? 0 : steps;  // a thin product would not repay a second loop
+    const uint64_t paced = std::min((lines.end - lines.next) * kStepsPerLine, room);
     for (uint64_t k = 0; k != paced; ++k) {
       prefetch(lines.next[k / kStepsPerLine]);
       step();
