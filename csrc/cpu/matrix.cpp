@@ -144,6 +144,7 @@ void gemm(int64_t rows, int64_t cols, int64_t depth, const Left& a, const Right&
   }
 }
 
+// Strip by strip: calling `at` for each vector costs attention 1% of its time.
 void pack(const Right& to, const Rows& from, int64_t rows, int64_t cols) {
   const auto copy_line = [](float* target, const float* source, int64_t size) {
     for_vectors(size, IQ_VECTOR_BODY(j, n) { store(target + j, load(source + j, n)); });

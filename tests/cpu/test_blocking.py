@@ -3,9 +3,10 @@
 import pytest
 
 from iterqa_kernels.cpu import library
-from tests.cpu.test_library import on_cpu
-from tests.ops.test_lstm import problem, run
-from tests.targets import assert_close, reference
+from tests.ops.test_lstm import problem, run, run_training
+from tests.targets import TARGETS, check
+
+CPU = next(target for target in TARGETS if target.id == "cpu")
 
 
 @pytest.fixture(autouse=True, params=library.instruction_sets())
@@ -13,26 +14,19 @@ def instruction_set(request, monkeypatch):
     monkeypatch.setenv("ITERQA_CPU_ISA", request.param)
 
 
-def check(function, inputs):
-    assert_close(on_cpu(function, inputs), reference(function, inputs))
-
-
 @pytest.mark.parametrize("tokens", [239, 240, 241, 480, 1000])
 def test_tokens_around_a_chunk(tokens):
     lengths = [20] * (tokens // 20) + [tokens % 20]
-    check(run, problem(lengths, 20, inputs=21, hidden=13))
+    check(CPU, "lstm", run, problem(lengths, 20, inputs=21, hidden=13))
 
 
 @pytest.mark.parametrize("trained", [["w_ih0", "w_hh0", "b_ih0"], ["w_ih0"], ["w_hh0"], ["b_hh0"]])
 @pytest.mark.parametrize("width", [15, 16, 17, 48])
 def test_inputs_around_a_strip(width, trained):
-    def partly(**inputs):
-        return run(**{name: x if name in trained else x.detach() for name, x in inputs.items()})
-
-    check(partly, problem([7, 3, 5], 7, inputs=width, hidden=16))
+    check(CPU, "lstm", run_training(trained), problem([7, 3, 5], 7, inputs=width, hidden=16))
 
 
 def test_more_rows_to_fetch_than_the_queue_holds():
     inputs = problem([17] * 6, 17, inputs=1500, hidden=3)  # 48 rows of 94 lines
     inputs["x"] /= 20
-    check(run, inputs)
+    check(CPU, "lstm", run, inputs)

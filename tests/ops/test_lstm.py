@@ -44,6 +44,15 @@ def run(x, lengths, h=None, c=None, **weights):
     return y, hn, cn
 
 
+def run_training(trained):
+    """`run`, with every input frozen but the named ones."""
+
+    def partly(**inputs):
+        return run(**{name: x if name in trained else x.detach() for name, x in inputs.items()})
+
+    return partly
+
+
 def run_rows(rows, at, h=None, c=None, **weights):
     state = None if h is None else (h, c)
     return lstm_rows(rows, at, directions_of(weights), state, final_states=True)
@@ -172,10 +181,7 @@ def test_a_loss_on_one_final_state_alone(target, output):
 
 @pytest.mark.parametrize("trained", [["x"], ["w_hh1", "b_hh0"], ["w_ih0", "b_ih1", "c"]])
 def test_frozen_inputs(target, trained):
-    def partly(**inputs):
-        return run(**{name: x if name in trained else x.detach() for name, x in inputs.items()})
-
-    check(target, "lstm", partly, problem([3, 2], 3))
+    check(target, "lstm", run_training(trained), problem([3, 2], 3))
 
 
 def test_inference_equals_training(target):
