@@ -9,7 +9,7 @@
 
 #include <array>
 
-#include "vnni.h"
+#include "extensions.h"
 
 namespace iq::IQ_ISA {
 namespace {

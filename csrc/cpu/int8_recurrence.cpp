@@ -6,10 +6,10 @@
 
 #include "cells/gru.h"
 #include "cells/lstm.h"
+#include "extensions.h"
 #include "int8_matrix.h"
 #include "pages.h"
 #include "threads.h"
-#include "vnni.h"
 #include "walk.h"
 
 namespace iq::IQ_ISA {

@@ -4,6 +4,7 @@
 #include <exception>
 
 #include "errors.h"
+#include "extensions.h"
 #include "iterqa.h"
 
 namespace {
@@ -63,3 +64,5 @@ IQ_EXPORT int iq_best_isa() {
   return 0;
 #endif
 }
+
+IQ_EXPORT int iq_has_fast_bfloat16(int isa) { return iq::has_fast_bfloat16(isa); }

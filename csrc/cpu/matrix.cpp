@@ -3,6 +3,9 @@
 //
 // Neither a nor c is packed, so a product can gather real tokens from padded rows and scatter its
 // results without a copy.
+//
+// Two threads of a core share its instruction slots, and then those limit a product before its
+// multiply-adds do. So the loop over the depth spends three instructions on four steps.
 
 #include "matrix.h"
 
@@ -13,10 +16,24 @@ namespace iq::IQ_ISA {
 namespace {
 
 constexpr int kWidest = 8;
+constexpr int kTurn = 4;  // steps in a turn of the loop
+
+struct Float32 {
+  // In the register of `sum`, and in order. GCC would move a tile's sums about, and spill some.
+  static IQ_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+#ifdef __AVX2__
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + a * b;
+#endif
+  }
+};
 
 // How many vectors wide a tile may be. Few rows take more, to keep eight sums in flight.
 constexpr int widest(int rows) {
-  const int fitting = (kRegisters - 2) / (rows + 1);
+  const int spare = kLanes > 4 ? 1 : 2;  // for an element of a, and for an unfused product
+  const int fitting = (kRegisters - spare) / (rows + 1);
   return std::min(rows <= 2 ? kWidest : 4, rows == 1 ? kWidest : fitting);
 }
 
@@ -26,120 +43,201 @@ struct Tile {
   float* c[kTileRows];
 };
 
-// The columns that a block's tiles multiply next. The last vector has `tail` lanes.
-struct Panel {
-  int64_t depth, a_step, b_stride;
-  const float* b[kWidest];
-  int64_t column;
-  int tail;
+// What all the tiles of a block share.
+struct Product {
+  int64_t cols, depth, a_step;
+  Right b;
+  Order order;
+  Upcoming::Lines lines;  // those that are left
+  int64_t burst;          // how many a tile fetches at once, if there are too many to pace
 };
 
-template <int Height, int Width>
-void multiply(const Tile& tile, const Panel& panel, Upcoming::Lines lines) {
-  const int64_t a_step = panel.a_step, b_stride = panel.b_stride, column = panel.column;
-  Vec sums[Height][Width] = {};
-  int64_t in_a = 0, in_b = 0;
-  const auto step = [&]() __attribute__((always_inline)) {
-    Vec right[Width];
+// Some tiles of one height, and a run of panels of one width, from the given vector on.
+struct Sweep {
+  const Tile *first, *last;
+  unsigned vector, panels;
+};
+
+IQ_INLINE const float* past(const float* p, int64_t bytes) {
+  return reinterpret_cast<const float*>(reinterpret_cast<const char*>(p) + bytes);
+}
+
+// Hides a counter from the compiler, which would keep a running pointer for each row in its place.
+IQ_INLINE void keep_as_index(int64_t& counter) { asm("" : "+r"(counter)); }
+
+// A `Dense` product has a's step of 1 and b's contiguous strips as constants.
+template <class Form, bool Dense, int Height, int Width>
+IQ_INLINE void accumulate(Vec (&sums)[Height][Width], const Tile& tile,
+                          const float* const (&b)[Width], Product& product) {
+  const int64_t a_step = 4 * (Dense ? 1 : product.a_step);
+  const int64_t b_stride = 4 * (Dense ? kLine : product.b.stride);
+  int64_t in_a = 0, in_b = 0;  // in bytes
+  const auto advance = [&](int steps) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+    for (int k = 0; k < steps; ++k) {
+      Vec right[Width];
 #pragma GCC unroll 8
-    for (int v = 0; v < Width; ++v) right[v] = load(panel.b[v] + in_b);
+      for (int v = 0; v < Width; ++v) right[v] = load(past(b[v], in_b));
 #pragma GCC unroll 8
-    for (int r = 0; r < Height; ++r) {
-      const Vec left = splat(tile.a[r][in_a]);
+      for (int r = 0; r < Height; ++r) {
+        const Vec left = splat(*past(tile.a[r], in_a));
 #pragma GCC unroll 8
-      for (int v = 0; v < Width; ++v) sums[r][v] += left * right[v];
+        for (int v = 0; v < Width; ++v) sums[r][v] = Form::multiply_add(left, right[v], sums[r][v]);
+      }
+      in_a += a_step;
+      in_b += b_stride;
+      if (!Dense || k + 1 == steps) keep_as_index(in_a), keep_as_index(in_b);
     }
-    in_a += a_step;
-    in_b += b_stride;
   };
 
-  // A line every two dozen cycles is a pace that memory can keep. Asking for the same one at
-  // several steps costs less than a branch or an unrolled loop.
-  constexpr int kStepsPerLine = std::clamp(4 * kLine / (Width * kLanes), 1, 4);
-  int64_t steps = panel.depth;
-  if (lines.next != lines.end) {
-    const int64_t room = steps < 32 ? 0 : steps;  // a thin product would not repay a second loop
-    const uint64_t paced = std::min((lines.end - lines.next) * kStepsPerLine, room);
-    for (uint64_t k = 0; k != paced; ++k) {
-      prefetch(lines.next[k / kStepsPerLine]);
-      step();
+  // A line every two dozen cycles is a pace that memory can keep.
+  constexpr int kLinesPerTurn = std::clamp(Width * kLanes / kLine, 1, kTurn);
+  const int64_t turns = uint64_t(product.depth) / kTurn;
+  if (auto [line, end] = product.lines; line != end) {
+    const int64_t paced = std::min<int64_t>(uint64_t(end - line) / kLinesPerTurn, turns);
+    for (const auto last = line + paced * kLinesPerTurn; line != last;) {
+      for (int k = 0; k < kLinesPerTurn; ++k) prefetch(*line++);
+      advance(kTurn);
     }
-    for (lines.next += paced / kStepsPerLine; lines.next != lines.end;) prefetch(*lines.next++);
-    steps -= paced;
+    for (int64_t k = std::min(product.burst, end - line); k; --k) prefetch(*line++);
+    product.lines.next = line;
   }
-#pragma GCC unroll 2
-  for (; steps; --steps) step();
+  while (in_a != turns * kTurn * a_step) advance(kTurn);
+  while (in_a != product.depth * a_step) advance(1);
+}
 
-  const auto finish = [&](int tail) __attribute__((always_inline)) {
+// The last vector has `tail` lanes.
+template <int Height, int Width>
+IQ_INLINE void finish(const Vec (&sums)[Height][Width], const Tile& tile, int64_t column, int tail,
+                      bool adds) {
 #pragma GCC unroll 8
-    for (int r = 0; r < Height; ++r) {
-      const float* addend = tile.addend[r];
-      float* c = tile.c[r];
+  for (int r = 0; r < Height; ++r) {
+    const float* addend = tile.addend[r];
+    float* c = tile.c[r];
 #pragma GCC unroll 8
-      for (int v = 0; v < Width; ++v) {
-        const int64_t j = column + v * kLanes;
-        const int lanes = v + 1 < Width ? kLanes : tail;
-        store(c + j, addend ? sums[r][v] + load(addend + j, lanes) : sums[r][v], lanes);
+    for (int v = 0; v < Width; ++v) {
+      const int64_t j = column + v * kLanes;
+      const int lanes = v + 1 < Width ? kLanes : tail;
+      store(c + j, adds ? sums[r][v] + load(addend + j, lanes) : sums[r][v], lanes);
+    }
+  }
+}
+
+// Each panel of b meets all the tiles while it is in the cache.
+template <class Form, bool Dense, int Height, int Width>
+void multiply(Product& product, const Sweep& sweep) {
+  const bool adds = sweep.first->addend[0];
+  for (unsigned p = 0; p < sweep.panels; ++p) {
+    const unsigned panel = product.order == Order::kForwards ? p : sweep.panels - 1 - p;
+    const int64_t column = int64_t{sweep.vector + panel * Width} * kLanes;
+    const int64_t tail = product.cols - column - (Width - 1) * kLanes;
+    const float* b[Width];
+#pragma GCC unroll 8
+    for (int v = 0; v < Width; ++v) b[v] = product.b.column(column + v * kLanes);
+    for (const Tile* tile = sweep.first; tile != sweep.last; ++tile) {
+      Vec sums[Height][Width] = {};
+      accumulate<Form, Dense>(sums, *tile, b, product);
+      if (tail < kLanes) {
+        finish(sums, *tile, column, tail, adds);
+      } else {
+        adds ? finish(sums, *tile, column, kLanes, true)
+             : finish(sums, *tile, column, kLanes, false);
       }
     }
-  };
-  panel.tail == kLanes ? finish(kLanes) : finish(panel.tail);
+  }
 }
 
-using Multiply = void (*)(const Tile&, const Panel&, Upcoming::Lines);
+using Multiply = void (*)(Product&, const Sweep&);
+using Table = std::array<std::array<Multiply, kWidest>, kTileRows>;  // by height and width
 
-template <int Height, int... Width>
+template <class Form, bool Dense, int Height, int... Width>
 constexpr std::array<Multiply, kWidest> of_height(std::integer_sequence<int, Width...>) {
-  return {multiply<Height, Width + 1>...};
+  return {multiply<Form, Dense, Height, Width + 1>...};
 }
 
-template <int... Height>
-constexpr std::array<std::array<Multiply, kWidest>, kTileRows> all(
-    std::integer_sequence<int, Height...>) {
-  return {of_height<Height + 1>(std::make_integer_sequence<int, widest(Height + 1)>{})...};
+template <class Form, bool Dense, int... Height>
+constexpr Table all(std::integer_sequence<int, Height...>) {
+  return {
+      of_height<Form, Dense, Height + 1>(std::make_integer_sequence<int, widest(Height + 1)>{})...};
 }
 
-constexpr auto kMultiply = all(std::make_integer_sequence<int, kTileRows>{});
+template <class Form, bool Dense>
+constexpr Table kTable = all<Form, Dense>(std::make_integer_sequence<int, kTileRows>{});
 
-// At most kBlockRows rows: each panel of b meets all of them while it is in the cache. The tiles
-// share out `lines` of the upcoming lines.
-void multiply_block(int rows, int64_t cols, int64_t depth, const Left& a, const Right& b,
-                    const Rows& c, const Rows& addend, Upcoming* upcoming, int lines, Order order) {
+// At most kBlockRows rows: first the whole tiles, and then a short one with panels to suit it.
+void multiply_block(const Table& table, Product& product, int rows, const Rows& a, const Rows& c,
+                    const Rows& addend) {
   Tile tiles[kBlockRows / kTileRows];
-  const int count = ceil_div(rows, kTileRows);
-  for (int t = 0, r = 0; t < count; ++t) {
+  for (int t = 0, r = 0; r < rows; ++t) {
     for (int i = 0; i < kTileRows && r < rows; ++i, ++r) {
-      tiles[t].a[i] = a.rows[r];
+      tiles[t].a[i] = a[r];
       tiles[t].addend[i] = addend[r];
       tiles[t].c[i] = c[r];
     }
   }
-  const Panels panels(ceil_div(cols, kLanes), widest(std::min(rows, kTileRows)));
-  const int lines_per_tile = lines && cols ? ceil_div(lines, panels.count * count) : 0;
-  Panel panel{depth, a.step, b.stride};
-  for (unsigned p = 0; p < panels.count; ++p) {
-    const auto [first, width] = panels.at(p, order);
-    panel.column = int64_t{first} * kLanes;
-    for (unsigned v = 0; v < width; ++v) panel.b[v] = b.at(0, panel.column + v * kLanes);
-    panel.tail = std::min<int64_t>(kLanes, cols - panel.column - (width - 1) * kLanes);
-    for (int t = 0; t < count; ++t) {
-      const int height = std::min(rows - t * kTileRows, kTileRows);
-      kMultiply[height - 1][width - 1](
-          tiles[t], panel, lines_per_tile ? upcoming->take(lines_per_tile) : Upcoming::Lines());
+  const auto sweep = [&](const Tile* first, int count, int height) {
+    const Panels panels(ceil_div(product.cols, kLanes), widest(height));
+    if (const unsigned lines = product.lines.end - product.lines.next; lines && panels.count) {
+      const int64_t paced = product.depth / kTurn * std::max(panels.narrow * kLanes / kLine, 1u);
+      product.burst = std::max<int64_t>(lines / (panels.count * count) + 1 - paced, 0);
     }
-  }
+    for (const bool is_first : {true, false}) {
+      const bool wide = is_first == (product.order == Order::kForwards);
+      const Sweep run{first, first + count, wide ? 0 : panels.wider * (panels.narrow + 1),
+                      wide ? panels.wider : panels.count - panels.wider};
+      if (run.panels) table[height - 1][panels.narrow + wide - 1](product, run);
+    }
+  };
+  const int whole = rows / kTileRows, rest = rows % kTileRows;
+  if (whole) sweep(tiles, whole, kTileRows);
+  if (rest) sweep(tiles + whole, 1, rest);
+}
+
+// Rounds the block's rows, a stretch of the depth at a time.
+template <class Form>
+void multiply_pairs(Product& product, int rows, const Rows& a, const Rows& c, Rows addend) {
+  constexpr int64_t kStretch = 512, kStride = kStretch / 2 + kLine;
+  alignas(64) float buffer[kBlockRows * kStride];
+  const Rows pairs(buffer, kStride);
+  const int64_t depth = product.depth;
+  int64_t first = 0;
+  do {
+    const int64_t size = std::min(kStretch, depth - first);
+    for (int r = 0; r < rows; ++r) {
+      const float* row = a[r] + first;
+      for (int64_t k = 0; k < size; k += 2 * kLanes) {
+        store(buffer + r * kStride + k / 2, load_pairs<Form>(row + k, size - k));
+      }
+    }
+    product.depth = ceil_div(size, 2);
+    multiply_block(kTable<Form, true>, product, rows, pairs, c, std::exchange(addend, c));
+    product.b = product.b.from_row(size);
+    first += size;
+  } while (first < depth);
 }
 
 }  // namespace
 
 void gemm(int64_t rows, int64_t cols, int64_t depth, const Left& a, const Right& b, const Rows& c,
           const Rows& addend, Upcoming* upcoming, Order order) {
+  if (upcoming && !rows) upcoming->take(upcoming->size());  // they would only go stale
+  const bool dense = a.step == 1 && b.stride == kLine;
   for (int64_t r = 0; r < rows; r += kBlockRows) {
-    const Left block(a.rows.from_row(r), a.step);
     const int height = std::min<int64_t>(rows - r, kBlockRows);
-    const int lines = upcoming ? upcoming->size() / ceil_div(rows - r, kBlockRows) : 0;
-    multiply_block(height, cols, depth, block, b, c.from_row(r), addend.from_row(r), upcoming,
-                   lines, order);
+    Product product{cols, depth, a.step, b, order};
+    if (upcoming) product.lines = upcoming->take(upcoming->share(ceil_div(rows - r, kBlockRows)));
+    const Rows left = a.rows.from_row(r), out = c.from_row(r), added = addend.from_row(r);
+    switch (b.precision) {
+      case Precision::kFloat32:
+        multiply_block(dense ? kTable<Float32, true> : kTable<Float32, false>, product, height,
+                       left, out, added);
+        break;
+      case Precision::kPortableBfloat16:
+        multiply_pairs<PortableBfloat16>(product, height, left, out, added);
+        break;
+      case Precision::kNativeBfloat16:
+        multiply_pairs<NativeBfloat16>(product, height, left, out, added);
+    }
   }
 }
 
@@ -163,43 +261,6 @@ void dot_products(int64_t rows, int64_t cols, int64_t depth, const Rows& a, cons
           store(c[r] + j, addend ? totals + load(addend[r] + j, n) : totals, n);
         }
       });
-}
-
-// Strip by strip: calling `at` for each vector costs attention 1% of its time.
-void pack(const Right& to, const Rows& from, int64_t rows, int64_t cols) {
-  const auto copy_line = [](float* target, const float* source, int64_t size) {
-    for_vectors(size, IQ_VECTOR_BODY(j, n) { store(target + j, load(source + j, n)); });
-  };
-  for (int64_t r = 0; r < rows; ++r) {
-    const float* source = from[r];
-    float* target = to.at(r, 0);
-    int64_t left = cols;
-    for (const int64_t strip = to.strip; left >= kLine;
-         left -= kLine, source += kLine, target += strip) {
-      copy_line(target, source, kLine);
-    }
-    copy_line(target, source, left);
-  }
-}
-
-void pack_transposed(const Right& to, const Rows& from, int64_t rows, int64_t cols) {
-  for (int64_t first = 0; first < rows; first += kLanes) {
-    const float* sources[kLanes];
-    for (int r = 0; r < kLanes; ++r) sources[r] = first + r < rows ? from[first + r] : nullptr;
-    float* const target = to.at(0, first);
-    const int64_t stride = to.stride;
-    for_vectors(
-        cols, IQ_VECTOR_BODY(j, n) {
-          Vec square[kLanes];
-#pragma GCC unroll 16
-          for (int r = 0; r < kLanes; ++r) square[r] = sources[r] ? load(sources[r] + j, n) : Vec{};
-          transpose(square);
-#pragma GCC unroll 16
-          for (int r = 0; r < kLanes; ++r) {
-            if (r < n) store(target + (j + r) * stride, square[r]);
-          }
-        });
-  }
 }
 
 }  // namespace iq::IQ_ISA

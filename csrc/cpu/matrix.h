@@ -1,6 +1,7 @@
 // Scratch matrices, and the one matrix product that every CPU kernel is built on.
 #pragma once
 
+#include "bfloat16.h"
 #include "prefetch.h"
 #include "scratch.h"
 
@@ -46,31 +47,37 @@ inline Left transposed(const Rows& evenly_spaced) {
   return {Rows(evenly_spaced.data, 1), evenly_spaced.stride};
 }
 
-// The right operand, in strips that are one cache line wide: `stride` leads to the next row, and
-// `strip` to the next strip. Evenly spaced rows will do.
+// The right operand, in strips that are one cache line wide: `stride` leads to the next line of a
+// strip, and `strip` to the next strip. Evenly spaced rows will do. In bfloat16, a line has two
+// rows.
 struct Right {
   float* data;
   int64_t stride, strip;
+  Precision precision;
 
-  Right(float* data, int64_t stride, int64_t strip) : data(data), stride(stride), strip(strip) {}
+  Right(float* data, int64_t stride, int64_t strip, Precision precision = Precision::kFloat32)
+      : data(data), stride(stride), strip(strip), precision(precision) {}
   Right(const Rows& evenly_spaced) : Right(evenly_spaced.data, evenly_spaced.stride, kLine) {}
 
-  float* at(uint64_t k, uint64_t j) const {
-    return data + k * stride + j / kLine * strip + j % kLine;
+  int rows_per_line() const { return precision == Precision::kFloat32 ? 1 : 2; }
+  float* column(uint64_t j) const { return data + j / kLine * strip + j % kLine; }
+
+  // From the start of a line, and from the start of a strip.
+  Right from_row(int64_t k) const {
+    return {data + (rows_per_line() == 1 ? k : k / 2) * stride, stride, strip, precision};
   }
-  Right from_row(int64_t k) const { return {at(k, 0), stride, strip}; }
-  // From the start of a strip.
-  Right from_column(int64_t j) const { return {at(0, j), stride, strip}; }
+  Right from_column(int64_t j) const { return {column(j), stride, strip, precision}; }
 };
 
-// Scratch for a large right operand. Each strip is contiguous, so that a product reads it as one
-// stream, which the processor fetches ahead.
+// Scratch for a right operand. Each strip is contiguous, so that a product reads it as one stream,
+// which the processor fetches ahead.
 class Strips : public Right {
   Matrix strips_;
 
  public:
-  Strips(int64_t rows, int64_t cols)
-      : Right(nullptr, kLine, 0), strips_(ceil_div(cols, kLine), rows * kLine) {
+  Strips(int64_t rows, int64_t cols, Precision precision = Precision::kFloat32)
+      : Right(nullptr, kLine, 0, precision),
+        strips_(ceil_div(cols, kLine), ceil_div(rows, rows_per_line()) * kLine) {
     data = strips_.data;
     strip = strips_.stride;
   }
@@ -103,7 +110,8 @@ struct Panels {
 
 // c = a b + addend, for a [rows, depth] and b [depth, cols]. The addend may be c, or absent.
 // b is read in whole vectors. Each element is summed in order of depth, so its bits do not depend
-// on the rows beside it. Everything in `upcoming` is fetched along the way.
+// on the rows beside it. Everything in `upcoming` is fetched along the way. If b is in bfloat16,
+// then a, whose step must be 1, is rounded to that too.
 void gemm(int64_t rows, int64_t cols, int64_t depth, const Left& a, const Right& b, const Rows& c,
           const Rows& addend = {}, Upcoming* upcoming = nullptr, Order order = Order::kForwards);
 

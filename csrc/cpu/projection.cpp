@@ -39,21 +39,24 @@ struct Factors {
   }
 };
 
-// A chunk's factors, with the tokens whose x is zero at the end.
+// A chunk's factors without the tokens whose dz is zero, and with those whose x is zero at the end.
 class Sorted {
   int64_t order_[kChunk], x_rows_[kChunk];
 
  public:
   const Factors factors;
-  int64_t with_x = 0;
+  int64_t count = 0, with_x = 0;
 
-  Sorted(const Factors& from, int64_t count, int64_t width)
+  Sorted(const Factors& from, int64_t tokens, int64_t width, int64_t slots)
       : factors{from.x.picked(x_rows_), from.previous_h.picked(order_), from.dz.picked(order_)} {
-    for (int64_t n = 0, last = count; n < count; ++n) {
-      const int64_t place = width && is_zero(from.x[n], width) ? --last : with_x++;
-      order_[place] = n;
-      x_rows_[place] = from.x.index[n];
+    int64_t without_x[kChunk];
+    for (int64_t n = 0; n < tokens; ++n) {
+      if (is_zero(from.dz[n], slots)) continue;
+      (width && is_zero(from.x[n], width) ? without_x[count - with_x] : order_[with_x++]) = n;
+      ++count;
     }
+    std::copy_n(without_x, count - with_x, order_ + with_x);
+    for (int64_t n = 0; n < count; ++n) x_rows_[n] = from.x.place(order_[n]);
   }
 };
 
@@ -61,19 +64,22 @@ class Sorted {
 struct Chunk {
   Strips inputs;  // [x, 1, h]
   Matrix dz_t;    // a block of gates
-  Matrix seam;    // one token's inputs, from the strip in which x ends
+  Matrix seam;    // two tokens' inputs, from the strip in which x ends
 
-  explicit Chunk(int64_t columns)
-      : inputs(kChunk, columns), dz_t(kBlockRows, kChunk), seam(1, columns) {}
+  Chunk(int64_t columns, Precision precision)
+      : inputs(kChunk, columns, precision), dz_t(kBlockRows, kChunk), seam(2, columns) {}
 
   void pack_inputs(const Factors& from, int64_t count, const Columns& columns) const {
     const int64_t rest = columns.x % kLine, whole = columns.x - rest;
     pack(inputs, from.x, count, whole);
-    seam.data[rest] = 1;
-    for (int64_t n = 0; n < count; ++n) {
-      copy(seam.data, from.x[n] + whole, rest);
-      copy(seam.data + rest + 1, from.previous_h[n], columns.h);
-      pack(inputs.from_row(n).from_column(whole), seam, 1, columns.total - whole);
+    seam[0][rest] = seam[1][rest] = 1;
+    for (int64_t n = 0; n < count; n += 2) {
+      const int64_t rows = std::min<int64_t>(2, count - n);
+      for (int64_t r = 0; r < rows; ++r) {
+        copy(seam[r], from.x[n + r] + whole, rest);
+        copy(seam[r] + rest + 1, from.previous_h[n + r], columns.h);
+      }
+      pack(inputs.from_row(n).from_column(whole), seam, rows, columns.total - whole);
     }
   }
 };
@@ -90,39 +96,41 @@ void sum_over_tokens(int64_t tokens, const Factors& factors, const Slots& slots,
     const int64_t count = std::min(kChunk, tokens - first);
     const int64_t later_count = std::min(kChunk, tokens - first - count);
     const Factors now = factors.from_token(first), later = now.from_token(count);
-    const Sorted sorted(now, count, columns.x);
-    chunk.pack_inputs(sorted.factors, count, columns);
+    const Sorted sorted(now, count, columns.x, slots.total);
+    chunk.pack_inputs(sorted.factors, sorted.count, columns);
     for (int64_t block = 0; block < blocks; ++block) {
       const Share own(gates, block, blocks, kTileRows), ahead(later_count, block, blocks, 1);
       const Share next(gates, (block + 1) % blocks, blocks, kTileRows);
       if (next.first) {
-        upcoming.add(now.dz.from_column(next.first), count, next.count);
+        upcoming.add(sorted.factors.dz.from_column(share.first + next.first), sorted.count,
+                     next.count);
       } else {
-        upcoming.add(later.dz, later_count, next.count);
+        upcoming.add(later.dz.from_column(share.first), later_count, next.count);
       }
       upcoming.add(later.x.from_row(ahead.first), ahead.count, columns.x);
       upcoming.add(later.previous_h.from_row(ahead.first), ahead.count, columns.h);
 
       const auto [left, right] = columns.needed_by(slots, share.first + own.first, own.count);
-      pack_transposed(chunk.dz_t, sorted.factors.dz.from_column(own.first), count, own.count);
+      pack_transposed(chunk.dz_t, sorted.factors.dz.from_column(share.first + own.first),
+                      sorted.count, own.count);
       const auto add = [&](int64_t begin, int64_t end, int64_t depth, Upcoming* fetched) {
         const Rows out = sums.from_row(own.first).from_column(begin);
         gemm(own.count, end - begin, depth, chunk.dz_t, chunk.inputs.from_column(begin), out,
              first ? out : Rows(), fetched);
       };
-      const int64_t past_x = sorted.with_x < count ? columns.x - columns.x % kLine : left;
+      const int64_t past_x = sorted.with_x < sorted.count ? columns.x - columns.x % kLine : left;
       if (past_x > left) add(left, past_x, sorted.with_x, nullptr);
-      add(past_x, right, count, &upcoming);
+      add(past_x, right, sorted.count, &upcoming);
     }
     first += count;
   } while (first < tokens);
 }
 
-void weight_gradients(int64_t tokens, Factors factors, const Slots& slots, const Share& share,
-                      const IqRecurrenceWeights& d, const Chunk& chunk, const Rows& sums) {
+void weight_gradients(int64_t tokens, const Factors& factors, const Slots& slots,
+                      const Share& share, const IqRecurrenceWeights& d, const Chunk& chunk,
+                      const Rows& sums) {
   const Columns columns(d);
   if (!columns.total || !share.count) return;
-  factors.dz = factors.dz.from_column(share.first);
   sum_over_tokens(tokens, factors, slots, share, columns, chunk, sums);
   for (int64_t g = 0; g < share.count; ++g) {
     const int64_t slot = share.first + g;
@@ -138,16 +146,15 @@ void weight_gradients(int64_t tokens, Factors factors, const Slots& slots, const
 }
 
 // dx [tokens, width] = dz w_ih, summed over directions. Each block of tokens fetches the next's dz.
-void input_gradients(const Share& tokens, int64_t width, int directions, const Slots& slots,
-                     const Rows& dz, const Right& w_ih, const Rows& dx) {
+void input_gradients(const Share& tokens, int64_t width, const Slots& slots, const Rows& dz,
+                     const std::vector<Strips>& w_ih, const Rows& dx) {
   Upcoming upcoming;
   for (int64_t n = tokens.first, end = n + tokens.count; n < end; n += kBlockRows) {
     const int64_t count = std::min<int64_t>(kBlockRows, end - n);
-    for (int k = 0; k < directions; ++k) {
-      const Rows own = dz.from_row(n).from_column(k * slots.total), out = dx.from_row(n);
+    for (size_t k = 0; k < w_ih.size(); ++k) {
+      const Rows own = dz.from_row(n).from_column(k * slots.total);
       upcoming.add(own.from_row(count), std::min(count, end - n - count), slots.gates);
-      gemm(count, width, slots.gates, own, w_ih.from_row(k * slots.gates), out, k ? out : Rows(),
-           &upcoming);
+      multiply_gradients(count, width, slots.gates, own, w_ih[k], dx.from_row(n), k, &upcoming);
     }
   }
 }
@@ -182,10 +189,10 @@ void ForwardWeights::project(int count, const IqTensor& x, const int64_t* rows, 
 
 std::vector<ForwardWeights> pack_forward(const IqRecurrenceInputs& inputs,
                                          const std::vector<Slots>& slots, int64_t tokens,
-                                         int threads) {
+                                         int threads, Precision precision) {
   std::vector<ForwardWeights> packed;
   for (int k = 0; k < direction_count(inputs); ++k) {
-    for (const Slots& own : slots) packed.emplace_back(inputs.weights[k], own, tokens);
+    for (const Slots& own : slots) packed.emplace_back(inputs.weights[k], own, tokens, precision);
   }
   const int count = packed.size(), parts = ceil_div(threads, count);
   parallel_for(Linear::packs(tokens) ? threads : 1, count * parts,
@@ -193,21 +200,35 @@ std::vector<ForwardWeights> pack_forward(const IqRecurrenceInputs& inputs,
   return packed;
 }
 
+void multiply_gradients(int rows, int64_t cols, int64_t gates, const Rows& dz, const Right& w,
+                        const Rows& to, bool add, Upcoming* upcoming, Order order) {
+  int64_t from[kBlockRows], into[kBlockRows], kept = 0;
+  for (int r = 0; r < rows; ++r) {
+    if (!is_zero(dz[r], gates)) {
+      from[kept] = dz.place(r);
+      into[kept++] = to.place(r);
+    } else if (!add) {
+      copy(to[r], nullptr, cols);
+    }
+  }
+  const Rows out = to.picked(into);
+  gemm(kept, cols, gates, dz.picked(from), w, out, add ? out : Rows(), upcoming, order);
+}
+
 void projection_backward(const Tokens& tokens, const IqRecurrenceInputs& inputs, const Slots& slots,
                          const Rows& dz, const Rows& previous_h, const IqRecurrenceInputs& d_inputs,
-                         int threads) {
+                         int threads, Precision precision) {
   const int directions = direction_count(inputs);
   const int64_t gates = slots.gates, width = inputs.x.cols;
   const int64_t hidden = inputs.weights[0].w_hh.cols;
   const Rows x(inputs.x, tokens.rows()), dx(d_inputs.x, tokens.rows());
 
-  const Strips w_ih(dx ? directions * gates : 0, width);
-  parallel_for(threads, dx ? directions : 0, [&](int64_t k, int) {
-    pack(w_ih.from_row(k * gates), slots.of_input(inputs.weights[k].w_ih), gates, width);
-  });
+  const auto w_ih = pack_backward(dx ? directions : 0, gates, width, threads, precision,
+                                  [&](int k) { return slots.of_input(inputs.weights[k].w_ih); });
 
   std::vector<Chunk> chunks;
-  for (int thread = 0; thread < threads; ++thread) chunks.emplace_back(width + hidden + 1);
+  for (int thread = 0; thread < threads; ++thread)
+    chunks.emplace_back(width + hidden + 1, precision);
   const Matrix sums(directions * slots.total, width + hidden + 1);
   const int64_t parts = ceil_div(threads, directions), weight_tasks = directions * parts;
   const int64_t blocks = dx ? ceil_div(tokens.count(), kBlockRows) : 0;
@@ -223,7 +244,7 @@ void projection_backward(const Tokens& tokens, const IqRecurrenceInputs& inputs,
                        sums.from_row(k * slots.total + share.first));
     } else if (task < weight_tasks + input_tasks) {
       const Share share(tokens.count(), task - weight_tasks, input_tasks, kBlockRows);
-      input_gradients(share, width, directions, slots, dz, w_ih, dx);
+      input_gradients(share, width, slots, dz, w_ih, dx);
     } else {
       tokens.zero_padding(d_inputs.x, task - weight_tasks - input_tasks);
     }

@@ -2,7 +2,8 @@
 // and its gradients. Only w_ih has to be present.
 //
 // Rows of x that are all zeros stay out of the products with it. Where a model reads its padding,
-// they are half of what its first layer gets.
+// they are half of what its first layer gets. So do rows of dz that are all zeros, as those of the
+// padding are wherever it comes after every token that the loss reads.
 #pragma once
 
 #include <vector>
@@ -49,7 +50,8 @@ struct Slots {
 };
 
 // The map from a row to its product with some weights [outputs, inputs]. They are packed anew on
-// every call, unless it has so few tokens that it is quicker to read them where they lie.
+// every call, unless it has so few tokens that it is quicker to read them where they lie, which
+// is always in float32.
 class Linear {
   static constexpr int64_t kFewTokens = 12;
 
@@ -61,12 +63,12 @@ class Linear {
  public:
   static bool packs(int64_t tokens) { return tokens > kFewTokens; }
 
-  Linear(const Rows& weights, int64_t outputs, int64_t inputs, int64_t tokens)
+  Linear(const Rows& weights, int64_t outputs, int64_t inputs, int64_t tokens, Precision precision)
       : weights_(weights),
         outputs_(outputs),
         inputs_(inputs),
         packs_(packs(tokens)),
-        packed_(inputs, packs_ ? outputs : 0) {}
+        packed_(inputs, packs_ ? outputs : 0, precision) {}
 
   // Every output must be prepared once, in ranges that start at a strip.
   void prepare(int64_t first, int64_t count) const {
@@ -88,11 +90,12 @@ struct ForwardWeights {
   Linear from_x, from_h;
   Matrix bias;  // [1, the slots' total]
 
-  ForwardWeights(const IqRecurrenceWeights& w, const Slots& slots, int64_t tokens)
+  ForwardWeights(const IqRecurrenceWeights& w, const Slots& slots, int64_t tokens,
+                 Precision precision)
       : source(w),
         slots(slots),
-        from_x(slots.of_input(w.w_ih), slots.gates, w.w_ih.cols, tokens),
-        from_h(slots.of_state(w.w_hh), slots.gates, w.w_hh.cols, tokens),
+        from_x(slots.of_input(w.w_ih), slots.gates, w.w_ih.cols, tokens, precision),
+        from_h(slots.of_state(w.w_hh), slots.gates, w.w_hh.cols, tokens, precision),
         bias(1, slots.total) {}
 
   // Each of the parts must be prepared before any use.
@@ -106,12 +109,28 @@ struct ForwardWeights {
 // For each direction in turn, those of each of the slots, prepared.
 std::vector<ForwardWeights> pack_forward(const IqRecurrenceInputs& inputs,
                                          const std::vector<Slots>& slots, int64_t tokens,
-                                         int threads);
+                                         int threads, Precision precision = Precision::kFloat32);
+
+// Each direction's w_ih or w_hh [gates, cols], as the right operand of a product with dz.
+template <class RowsOf>
+std::vector<Strips> pack_backward(int directions, int64_t gates, int64_t cols, int threads,
+                                  Precision precision, RowsOf rows_of) {
+  std::vector<Strips> packed;
+  for (int k = 0; k < directions; ++k) packed.emplace_back(gates, cols, precision);
+  parallel_for(threads, directions,
+               [&](int64_t k, int) { pack(packed[k], rows_of(k), gates, cols); });
+  return packed;
+}
+
+// to = dz w, or to += dz w, for a block of rows dz [rows, gates]. It skips the rows of zeros.
+void multiply_gradients(int rows, int64_t cols, int64_t gates, const Rows& dz, const Right& w,
+                        const Rows& to, bool add, Upcoming* upcoming,
+                        Order order = Order::kForwards);
 
 // Fills the gradients of x and of the weights that d_inputs asks for, from dz [tokens, K * total]
 // and each token's previous h [tokens, K * H].
 void projection_backward(const Tokens& tokens, const IqRecurrenceInputs& inputs, const Slots& slots,
                          const Rows& dz, const Rows& previous_h, const IqRecurrenceInputs& d_inputs,
-                         int threads);
+                         int threads, Precision precision = Precision::kFloat32);
 
 }  // namespace iq::IQ_ISA

@@ -122,8 +122,8 @@ void backward_group(const IqRecurrence& call, const Walk& walk, const Slots& slo
     }
     if (step == 0 && !call.d_inputs.h0.data) break;
     seat.wait();
-    gemm(active, units, slots.gates, all_dz.picked(tokens).from_column(slots.shift),
-         w_hh.from_column(first), dh, Cell::kCarriesH ? dh : Rows(), &upcoming, order_at(step));
+    multiply_gradients(active, units, slots.gates, all_dz.picked(tokens).from_column(slots.shift),
+                       w_hh.from_column(first), dh, Cell::kCarriesH, &upcoming, order_at(step));
   }
   store_states(states(call.d_inputs.h0), dh, group.size, units);
   store_states(states(call.d_inputs.c0), dc, group.size, units);
@@ -153,7 +153,8 @@ void forward(const IqRecurrence& call, const Tokens& tokens, const Schedule& sch
   for (int rank = 0; rank < crew; ++rank) {
     widest = std::max(widest, slots.emplace_back(slots_of<Cell>(call, rank, crew)).total);
   }
-  const auto weights = pack_forward(call.inputs, slots, tokens.count(), threads);
+  const auto weights =
+      pack_forward(call.inputs, slots, tokens.count(), threads, precision_of(call));
   const PerThread z(threads, std::min<int64_t>(kBlockRows, tokens.count()), widest);
   const PerThread h(threads, size, hidden), c(threads, size, hidden);
   const Matrix zeros(1, hidden);
@@ -181,22 +182,20 @@ void backward(const IqRecurrence& call, const Tokens& tokens, const Schedule& sc
   const Slots slots = slots_of<Cell>(call);
   const int64_t gates = slots.gates, hidden = call.inputs.weights[0].w_hh.cols;
   check_saved_rows(call, tokens);
-  const Strips w_hh(directions * gates, hidden);
+  const auto w_hh = pack_backward(directions, gates, hidden, threads, precision_of(call),
+                                  [&](int k) { return Rows(call.inputs.weights[k].w_hh); });
   const PerThread dh(threads, size, hidden), dc(threads, size, hidden);
   prefer_huge_pages({call.context.scratch[0], call.context.scratch[1], call.d_inputs.x});
 
-  parallel_for(threads, directions, [&](int64_t k, int) {
-    pack(w_hh.from_row(k * gates), call.inputs.weights[k].w_hh, gates, hidden);
-  });
   parallel_crews(threads, schedule.crew_size, schedule.tasks(), [&](int64_t task, Seat& seat) {
     const Group group = schedule.group(task, seat.thread);
     hook.begin(group);
-    backward_group<Cell>(call, {tokens, group}, slots, w_hh.from_row(group.direction * gates),
-                         dh[seat.thread], dc[seat.thread], seat, hook);
+    backward_group<Cell>(call, {tokens, group}, slots, w_hh[group.direction], dh[seat.thread],
+                         dc[seat.thread], seat, hook);
     hook.end(group);
   });
   projection_backward(tokens, call.inputs, slots, call.context.scratch[0], call.context.scratch[1],
-                      call.d_inputs, threads);
+                      call.d_inputs, threads, precision_of(call));
 }
 
 // Runs a pass with nothing added to its steps.

@@ -18,13 +18,12 @@ struct Rows {
       : Rows(static_cast<float*>(tensor.data), tensor.stride, index) {}
 
   explicit operator bool() const { return data; }
-  float* operator[](int64_t r) const {
-    return data ? data + (index ? index[r] : r) * stride : nullptr;
-  }
+  float* operator[](int64_t r) const { return data ? data + place(r) * stride : nullptr; }
   Rows from_row(int64_t r) const {
     return index ? Rows(data, stride, index + r) : Rows((*this)[r], stride);
   }
   Rows from_column(int64_t c) const { return {data ? data + c : nullptr, stride, index}; }
+  int64_t place(int64_t r) const { return index ? index[r] : r; }  // what `picked` takes for row r
   Rows picked(const int64_t* rows) const { return {data, stride, rows}; }
 };
 

@@ -153,13 +153,32 @@ IQ_INLINE void trade_blocks(Vec& a, Vec& b, std::integer_sequence<int, Lane...>)
   a = upper;
 }
 
+// Within each four lanes, `a` takes the first two of both rows in turn, and `b` the last two.
+template <int... Lane>
+IQ_INLINE void interleave(Vec& a, Vec& b, std::integer_sequence<int, Lane...>) {
+  const Vec first = shuffle<(Lane / 4 * 4 + Lane % 4 / 2 + Lane % 2 * kLanes)...>(a, b);
+  b = shuffle<(Lane / 4 * 4 + Lane % 4 / 2 + Lane % 2 * kLanes + 2)...>(a, b);
+  a = first;
+}
+
+// Squares of four go by `interleave`, since trading single lanes takes twice the instructions.
 template <int Size = kLanes / 2>
 IQ_INLINE void transpose(Vec (&rows)[kLanes]) {
+  if constexpr (Size > 2) {
 #pragma GCC unroll 16
-  for (int r = 0; r < kLanes; ++r) {
-    if (!(r & Size)) trade_blocks<Size>(rows[r], rows[r | Size], Lanes{});
+    for (int r = 0; r < kLanes; ++r) {
+      if (!(r & Size)) trade_blocks<Size>(rows[r], rows[r | Size], Lanes{});
+    }
+    transpose<Size / 2>(rows);
+  } else {
+#pragma GCC unroll 4
+    for (int r = 0; r < kLanes; r += 4) {
+      interleave(rows[r], rows[r + 2], Lanes{});
+      interleave(rows[r + 1], rows[r + 3], Lanes{});
+      interleave(rows[r], rows[r + 1], Lanes{});
+      interleave(rows[r + 2], rows[r + 3], Lanes{});
+    }
   }
-  if constexpr (Size > 1) transpose<Size / 2>(rows);
 }
 
 // Lane r of the result is the sum of rows[r]. The rows are used up.

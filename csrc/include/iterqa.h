@@ -48,7 +48,7 @@ enum IqCell { IQ_LSTM, IQ_GRU };
 
 struct IqRecurrenceSpec {
   IqLayout layout;
-  int64_t cell, final_states;
+  int64_t cell, final_states, bfloat16;
 };
 struct IqRecurrenceWeights {
   IqTensor w_ih, w_hh, b_ih, b_hh;

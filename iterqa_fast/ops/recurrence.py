@@ -181,7 +181,7 @@ def recurrence(
     first, last = weights[0], weights[1] if len(weights) == 2 else ()
     inputs = (x, *filled(state or (), 2), *filled(first, 4), *filled(last, 4))
     fused, parts = _FUSED[cell.code], len(cell.state) if final_states else 0
-    if outputs := fused.shortcut((*layout, cell.code, final_states), inputs):
+    if outputs := fused.shortcut((*layout, cell.code, final_states, False), inputs):
         return outputs[0], tuple(outputs[1 : 1 + parts])
 
     hidden = _check(cell, x, layout.batch, weights, state)
@@ -191,7 +191,8 @@ def recurrence(
         backends.record(cell.name, backend)
         return _plain(backend, cell, x, layout, weights, state, dtype, final_states)
     operands = RecurrenceInputs(*kernel_operands(backend, dtype, inputs[:3], inputs[3:]))
-    outputs, _ = fused(backend, RecurrenceSpec(layout, cell.code, final_states), operands)
+    widened = dtype == torch.bfloat16 and operands.x.dtype != dtype
+    outputs, _ = fused(backend, RecurrenceSpec(layout, cell.code, final_states, widened), operands)
     y, *final = cast(dtype, *outputs)
     return y, tuple(final[:parts])
 

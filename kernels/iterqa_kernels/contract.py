@@ -107,6 +107,7 @@ class RecurrenceSpec(NamedTuple):
     layout: Layout
     cell: int
     final_states: bool
+    bfloat16: bool = False  # whether products may round their float32 factors to that
 
 
 class RecurrenceInputs(NamedTuple):

@@ -43,3 +43,12 @@ def test_rows_of_zeros_are_input_like_any_other(cell, width, share):
     inputs["x"][torch.rand(6, 60) < share] = 0
     inputs["x"][0, :9, :-1] = 0
     check(CPU, cell, run, inputs)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.02, 0.5])
+def test_tokens_that_the_loss_does_not_read_have_gradients_like_any_other(cell, share):
+    """Those after the last that it reads have none, and stay out of the products."""
+    inputs = problem([70, 45, 70, 3, 70, 70, 9], 70, inputs=21, hidden=13, cell=cell)
+    inputs["x"][torch.rand(7, 70) < 0.3] = 0
+    is_read = (torch.rand(7, 70, 1) < share) & (torch.arange(70)[:, None] < 30)
+    check(CPU, cell, lambda **given: [run(**given)[0] * is_read], inputs)

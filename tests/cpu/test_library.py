@@ -37,13 +37,6 @@ def on_cpu(function, inputs):
         return evaluate(function, inputs)
 
 
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("hidden", [3, 16, 37])
 @pytest.mark.parametrize("name", library.instruction_sets())
 def test_every_instruction_set_is_right(name, hidden, monkeypatch):

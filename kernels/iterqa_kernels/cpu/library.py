@@ -38,6 +38,11 @@ def instruction_set() -> str:
     return name
 
 
+def has_fast_bfloat16() -> bool:
+    """Whether products are quicker in bfloat16, on this processor and instruction set."""
+    return bool(_library().symbols.iq_has_fast_bfloat16(_NAMES.index(instruction_set())))
+
+
 def refusal(device: torch.device, dtype: torch.dtype, *sizes: int) -> str | None:
     if device.type != "cpu":
         return f"it needs CPU tensors, and these are on {device}"

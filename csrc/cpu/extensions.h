@@ -1,0 +1,43 @@
+// Which instructions for narrow products the processor has, on top of its instruction set.
+//
+// `isa` is a set that it has: 1 for AVX2, 2 for AVX-512.
+#pragma once
+
+#ifdef __x86_64__
+#include <cpuid.h>
+// Tools that lack one of these headers cannot assemble its instructions either.
+#if __has_include(<avxvnniintrin.h>)
+#define IQ_ASSEMBLES_AVX_VNNI
+#endif
+#if __has_include(<avx512bf16intrin.h>)
+#define IQ_ASSEMBLES_BFLOAT16
+#endif
+#endif
+
+namespace iq {
+
+// vpdpbusd multiplies four pairs of bytes into a 32-bit sum.
+inline bool has_vnni(int isa) {
+#ifdef IQ_ASSEMBLES_AVX_VNNI
+  static const bool avx_vnni = [] {  // asked once: a virtual machine traps cpuid
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1);
+  }();
+  if (isa == 1) return avx_vnni;
+#endif
+#ifdef __x86_64__
+  if (isa == 2) return __builtin_cpu_supports("avx512vnni");
+#endif
+  return false;
+}
+
+// vdpbf16ps multiplies two pairs of bfloat16 into a float32 sum. AMD's cores do that as fast as one
+// float32 multiply-add. Intel's have it too, but are reported to be faster in float32.
+inline bool has_fast_bfloat16(int isa) {
+#ifdef IQ_ASSEMBLES_BFLOAT16
+  if (isa == 2) return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+#endif
+  return false;
+}
+
+}  // namespace iq
