@@ -11,6 +11,7 @@
 
 #include <limits>
 
+#include "padding.h"
 #include "pages.h"
 #include "threads.h"
 #include "tokens.h"
@@ -35,12 +36,13 @@ struct Pass {
   const int64_t longest = questions.longest();
   const float scale = call.spec.scale;
 
-  const Matrix tile{kTile, widest}, tile_t{widest, kTile};  // a product's right operand
+  const Strips tile{kTile, widest}, tile_t{widest, kTile};  // a product's right operand
   const Matrix scores{2 * longest, kTile};                  // Sᵀ, then room for backward's Bᵀ
   const Matrix weights{longest, kTile};                     // Aᵀ
   const Matrix per_row{4, kTile}, per_column{2, longest};
   float *const row_bias = per_row[0], *const row_top = per_row[1], *const row_sum = per_row[2];
   mutable Upcoming upcoming;
+  mutable Padding padding;
 
   // The example at hand: its sizes and its rows.
   int64_t m = 0, n = 0;
@@ -130,12 +132,13 @@ struct Forward : Pass {
   void run(int64_t b) {
     const IqAttentionOutputs& out = call.outputs;
     const bool any = open(b);
-    passages.zero_padding(out.c_p, b, !any);
+    if (!any) passages.zero_padding(out.c_p, b, true);
     passages.zero_padding(out.row_max, b, !any);
     questions.zero_padding(out.c_q, b, !any);
     copy_rows(Rows(out.c_q, q_rows), Rows(in.q, q_rows), n, joined);
     if (!any) return copy_rows(Rows(out.c_p, p_rows), Rows(in.p, p_rows), m, joined);
 
+    padding.open(passages, out.c_p, b, ceil_div(m, kTile));
     pack(values, Rows(q_values, q_rows), n, q_width);
     std::fill_n(column_max, n, std::numeric_limits<float>::lowest());
     std::fill_n(column_sum, n, 0.0f);
@@ -144,7 +147,9 @@ struct Forward : Pass {
       copy_rows(Rows(out.c_p, rows), Rows(in.p, rows), count, joined);
       finish_rows();
       if (call.spec.both) update_columns(first == 0);
+      padding.zero_fetched();
     }
+    padding.zero_the_rest();
     if (call.spec.both) finish_columns();
   }
 
@@ -196,7 +201,8 @@ struct Forward : Pass {
       column_sum[j] = column_sum[j] * decay + reduce_sum(sum)[0];
       column_max[j] = top[0];
     }
-    gemm(n, p_width, count, scores, as_right(p_values), contexts, first ? Rows() : Rows(contexts));
+    gemm(n, p_width, count, scores, as_right(p_values), contexts, first ? Rows() : Rows(contexts),
+         padding.fetch(upcoming));
   }
 
   void finish_columns() const {
@@ -229,7 +235,7 @@ struct Backward : Pass {
 
   void run(int64_t example) {
     const bool any = open(example);
-    passages.zero_padding(d_in.p, example, !any);
+    if (!any) passages.zero_padding(d_in.p, example, true);
     passages.zero_padding(d_in.p_values, example, !any || !by_columns);
     passages.zero_padding(d_in.p_bias, example, !any);
     for (const IqTensor* d : {&d_in.q, &d_in.q_values, &d_in.q_bias}) {
@@ -238,6 +244,7 @@ struct Backward : Pass {
     copy_rows(Rows(d_in.q, q_rows), Rows(d_out.c_q, q_rows), n, joined);
     if (!any) return copy_rows(Rows(d_in.p, p_rows), Rows(d_out.c_p, p_rows), m, joined);
 
+    padding.open(passages, d_in.p, example, ceil_div(m, kTile));
     pack(keys, Rows(in.q, q_rows), n, width);
     if (by_columns) prepare_columns();
     for (int64_t first = 0; first < m; first += kTile) {
@@ -247,7 +254,9 @@ struct Backward : Pass {
       differentiate_biases();
       passage_gradients();
       question_gradients();
+      padding.zero_fetched();
     }
+    padding.zero_the_rest();
   }
 
   void prepare_columns() const {
@@ -341,7 +350,7 @@ struct Backward : Pass {
 
   void question_gradients() const {
     const Rows d_q(d_in.q, q_rows), d_values(d_q_values(), q_rows);
-    if (d_q) gemm(n, width, count, scores, as_right(in.p), d_q, d_q);
+    if (d_q) gemm(n, width, count, scores, as_right(in.p), d_q, d_q, padding.fetch(upcoming));
     if (d_values && by_rows) {
       gemm(n, q_width, count, weights, as_right(d_out.c_p, joined), d_values, d_values);
     }

@@ -42,7 +42,12 @@ class Upcoming {
   }
 
   void add(const Rows& rows, int64_t count, int64_t size) {
-    for (int64_t r = 0; r < count; ++r) add(rows[r], size);
+    for (int64_t r = 0, run; r < count; r += run) {  // rows that touch go as one
+      run = 1;
+      while (rows.stride == size && r + run < count && rows.place(r + run) == rows.place(r) + run)
+        ++run;
+      add(rows[r], run * size);
+    }
   }
 
   int size() const { return last_ - first_; }

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
+#include <optional>
 #include <vector>
 
 #include "errors.h"
@@ -13,6 +15,32 @@ namespace iq::IQ_ISA {
 class Tokens {
   const IqLayout& layout_;
   std::vector<int64_t> first_, rows_;
+
+  // A mask is nearly always ones and then zeros, which these find without a branch for each token.
+  static int64_t count_real(const Sequence& s) {
+    if (!s.mask) return s.length;
+    int64_t count = 0;
+    if (is_adjacent(s)) {
+      count = s.length - std::count(s.mask + s.first, s.mask + s.first + s.length, 0);
+    } else {
+      for (int64_t t = 0; t < s.length; ++t) count += s.is_real(t);
+    }
+    return count;
+  }
+
+  void list_real(const Sequence s, int64_t b) {
+    int64_t* const rows = rows_.data() + first_[b];
+    const int64_t count = length(b);
+    if (is_adjacent(s) && !(s.mask && std::memchr(s.mask + s.first, 0, count))) {
+      return std::iota(rows, rows + count, s.first);
+    }
+    for (int64_t t = 0, n = 0; n < count && t < s.length; ++t) {
+      rows[n] = s.row(t);
+      n += s.is_real(t);
+    }
+  }
+
+  static bool is_adjacent(const Sequence& s) { return s.step_stride == 1 && !s.step_offsets; }
 
  public:
   // Throws unless every row that the layout names is among a matrix's `rows`.
@@ -30,16 +58,14 @@ class Tokens {
       if (lengths && lengths[b] != sequence.length) {
         throw BadLengths{"a length is negative or greater than the padded length"};
       }
-      int64_t count = rows_.size();
-      rows_.resize(count + sequence.length);
-      for (int64_t t = 0; t < sequence.length; ++t) {
-        rows_[count] = sequence.row(t);
-        check(rows_[count] >= 0 && rows_[count] < rows);
-        count += sequence.is_real(t);
-      }
-      check(count <= rows);
-      rows_.resize(first_[b + 1] = count);
+      const auto fits = [&](int64_t t) { return sequence.row(t) >= 0 && sequence.row(t) < rows; };
+      if (sequence.length) check(fits(0) && fits(sequence.length - 1));
+      for (int64_t t = 0; sequence.step_offsets && t < sequence.length; ++t) check(fits(t));
+      first_[b + 1] = first_[b] + count_real(sequence);
+      check(first_[b + 1] <= rows);
     }
+    rows_.resize(first_.back());
+    for (int64_t b = 0; b < layout.batch; ++b) list_real(Sequence(layout, b), b);
   }
 
   int64_t batch() const { return layout_.batch; }
@@ -64,19 +90,25 @@ class Tokens {
     return order;
   }
 
+  // The padding of sequence b as a first row and a count, if it is one run after the tokens.
+  std::optional<std::pair<int64_t, int64_t>> trailing_padding(int64_t b) const {
+    const Sequence s(layout_, b);
+    const int64_t real = length(b);
+    if (!is_adjacent(s) || (real && rows(b)[real - 1] != s.row(real - 1))) return {};
+    return std::pair(s.row(real), s.extent - real);
+  }
+
   // Zeroes the padding rows that sequence b owns in a tensor, or all its rows.
   void zero_padding(const IqTensor& tensor, int64_t b, bool everything = false) const {
     if (!tensor.data) return;
-    const Sequence sequence(layout_, b);
-    const bool adjacent = sequence.step_stride == 1 && !sequence.step_offsets;
-    const auto is_padding = [&](int64_t t) {
-      return t < sequence.extent && (everything || !sequence.is_real(t));
-    };
-    for (int64_t t = everything || sequence.mask ? 0 : sequence.length; t < sequence.extent; ++t) {
-      if (!is_padding(t)) continue;
-      const int64_t first = t;  // one long memset need not read the lines that it overwrites
-      while (adjacent && tensor.stride == tensor.cols && is_padding(t + 1)) ++t;
-      std::fill_n(row_of(tensor, sequence.row(first)), (t + 1 - first) * tensor.cols, 0.0f);
+    const Sequence s(layout_, b);
+    if (const auto run = trailing_padding(b); run && tensor.stride == tensor.cols) {
+      const auto [first, count] = everything ? std::pair(s.first, s.extent) : *run;
+      std::fill_n(row_of(tensor, first), count * tensor.cols, 0.0f);
+      return;
+    }
+    for (int64_t t = everything || s.mask ? 0 : s.length; t < s.extent; ++t) {
+      if (everything || !s.is_real(t)) std::fill_n(row_of(tensor, s.row(t)), tensor.cols, 0.0f);
     }
   }
 };
