@@ -86,7 +86,8 @@ def test_the_standard_workload_has_squads_lengths():
     assert questions.median() == 11
 
 
-def test_the_report_shows_a_run_and_prints_what_falls_short(tmp_path, capsys):
+def test_the_report_shows_a_run_and_prints_what_falls_short(tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # it would switch benchmarks off
     results, page = tmp_path / "bench.json", tmp_path / "page.md"
     flags = ["--benchmark-only", "--quick", "-k", "coattention and turn0 and not sdpa"]
     command = [sys.executable, "-m", "pytest", "bench", *flags, "--benchmark-json", results]
