@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .contests import Results
 from .workloads import (
+    AUTOCAST,
     BIDAF,
     DEFAULT_FLAGS,
     EXAMPLE,
@@ -93,6 +94,12 @@ TARGETS = {
         Target("bi-LSTM 200 × 50", STOCK, speedup("bi-LSTM", STANDARD), 3),
         Target("bi-LSTM 240 × 120", STOCK, speedup("bi-LSTM", WIDE), 2.5),
         Target("bi-LSTM 200 × 50", "itself on one thread", thread_scaling, 1.7),
+        Target(
+            "bi-LSTM 256 × 128, bfloat16 products",
+            "itself in float32",
+            speedup("bi-LSTM with bfloat16 products", AUTOCAST),
+            1.5,
+        ),
         Target("bi-GRU 160 × 80", STOCK, speedup("bi-GRU", GRU), 7),
         Target("Co-attention", "eager", speedup("co-attention", STANDARD, "eager"), 4),
         Target("Co-attention's products", "the rate of `torch.mm`", attention_share, 65, "%"),

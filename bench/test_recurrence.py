@@ -7,10 +7,11 @@ import torch
 
 import iterqa_fast as iq
 from iterqa_fast.ops._dispatch import backends, cells
+from iterqa_kernels.cpu.library import has_fast_bfloat16
 
 from .harness import DEVICE, ON_GPU, OURS, Case, Harness, Work, backend_of, cases, differentiated
 from .peers import Packed, TwoCalls
-from .workloads import GRU, STANDARD, WIDE, Size, random_rows, sweep
+from .workloads import AUTOCAST, GRU, STANDARD, WIDE, Size, random_rows, sweep
 
 PEERS = {"two calls": TwoCalls, "packed": Packed}
 
@@ -69,4 +70,24 @@ def test_training(
     benchmark: Any, measure: Harness, size: Size, contender: str, graphed: bool
 ) -> None:
     work = Work(f"bi-{size.cell.upper()}", training, "two calls")
+    measure(benchmark, work, size, contender, graphed)
+
+
+def under_autocast(contender: str, size: Size) -> Case:
+    case = training("cpu", size)
+    autocast = torch.autocast("cpu", torch.bfloat16, enabled=contender == "autocast")
+    return case._replace(run=autocast(case.run), results=autocast(case.results))
+
+
+def autocast_cases(depth: str) -> list[Any]:
+    return [] if ON_GPU else cases([AUTOCAST], lambda size: ["autocast", "float32"])
+
+
+@pytest.mark.sweep(of=autocast_cases)
+def test_autocast(
+    benchmark: Any, measure: Harness, size: Size, contender: str, graphed: bool
+) -> None:
+    """Without bfloat16 units, this shows what autocast's casts cost."""
+    name = "with bfloat16 products" if has_fast_bfloat16() else "under autocast, in float32"
+    work = Work(f"bi-LSTM {name}", under_autocast, "float32", ["autocast"], tolerance=2e-2)
     measure(benchmark, work, size, contender, graphed)

@@ -69,6 +69,7 @@ def random_rows(lengths: Tensor, width: int, device: torch.device, dtype: torch.
 
 STANDARD = Size()
 WIDE = Size(inputs=240, hidden=120)
+AUTOCAST = Size(inputs=256, hidden=128)
 GRU = Size(inputs=160, hidden=80, cell="gru")
 MATCH = WIDE.but(batch=20)
 EXAMPLE = Size(inputs=100, hidden=100)
@@ -77,7 +78,7 @@ ITERATIVE = Size(inputs=100, model="iterative")
 BIDAF = Size(batch=20, inputs=100, hidden=120, model="bidaf")
 READER = Size(batch=16, inputs=300, hidden=0)  # each stock reader has its own hidden size
 SERVED = [Size(batch, 150, 2 * hidden, hidden) for batch in (1, 24) for hidden in (50, 100, 200)]
-TARGETED = (STANDARD, WIDE, GRU, MATCH, EXAMPLE, ONE_PASSAGE, ITERATIVE, BIDAF, *SERVED)
+TARGETED = (STANDARD, WIDE, AUTOCAST, GRU, MATCH, EXAMPLE, ONE_PASSAGE, ITERATIVE, BIDAF, *SERVED)
 
 
 def sweep(
