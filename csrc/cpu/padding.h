@@ -17,9 +17,9 @@ class Padding {
  public:
   // Padding that is not one run of memory is zeroed here and now.
   void open(const Tokens& tokens, const IqTensor& tensor, int64_t b, int64_t pieces) {
-    const auto run = tokens.trailing_padding(b);
+    const auto run = tokens.trailing_padding(tensor, b);
     next_ = end_ = nullptr;
-    if (!run || !tensor.data || tensor.stride != tensor.cols) return tokens.zero_padding(tensor, b);
+    if (!run) return tokens.zero_padding(tensor, b);
     next_ = row_of(tensor, run->first);
     end_ = next_ + run->second * tensor.cols;
     piece_ = std::min<int64_t>(ceil_div(end_ - next_, pieces), kLargestPiece);

@@ -19,12 +19,11 @@ class Tokens {
   // A mask is nearly always ones and then zeros, which these find without a branch for each token.
   static int64_t count_real(const Sequence& s) {
     if (!s.mask) return s.length;
-    int64_t count = 0;
     if (is_adjacent(s)) {
-      count = s.length - std::count(s.mask + s.first, s.mask + s.first + s.length, 0);
-    } else {
-      for (int64_t t = 0; t < s.length; ++t) count += s.is_real(t);
+      return s.length - std::count(s.mask + s.first, s.mask + s.first + s.length, 0);
     }
+    int64_t count = 0;
+    for (int64_t t = 0; t < s.length; ++t) count += s.is_real(t);
     return count;
   }
 
@@ -90,8 +89,10 @@ class Tokens {
     return order;
   }
 
-  // The padding of sequence b as a first row and a count, if it is one run after the tokens.
-  std::optional<std::pair<int64_t, int64_t>> trailing_padding(int64_t b) const {
+  // Sequence b's padding as a first row and a count, if it is one run of memory after the tokens.
+  std::optional<std::pair<int64_t, int64_t>> trailing_padding(const IqTensor& tensor,
+                                                              int64_t b) const {
+    if (!tensor.data || tensor.stride != tensor.cols) return {};
     const Sequence s(layout_, b);
     const int64_t real = length(b);
     if (!is_adjacent(s) || (real && rows(b)[real - 1] != s.row(real - 1))) return {};
@@ -102,7 +103,7 @@ class Tokens {
   void zero_padding(const IqTensor& tensor, int64_t b, bool everything = false) const {
     if (!tensor.data) return;
     const Sequence s(layout_, b);
-    if (const auto run = trailing_padding(b); run && tensor.stride == tensor.cols) {
+    if (const auto run = trailing_padding(tensor, b)) {
       const auto [first, count] = everything ? std::pair(s.first, s.extent) : *run;
       std::fill_n(row_of(tensor, first), count * tensor.cols, 0.0f);
       return;
