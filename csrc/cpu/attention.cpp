@@ -7,12 +7,14 @@
 // A task owns one example, and walks its passage's real tokens in tiles. S exists only as one tile
 // in the cache, transposed: a vector's lanes are passage tokens, so a short question wastes none
 // and its softmax needs no shuffle. Rows of S finish inside a tile; columns carry a running
-// maximum, sum and accumulator from tile to tile. Any lengths and widths work.
+// maximum, sum and accumulator from tile to tile. The passage's rows are read where they lie, and
+// never transposed. Any lengths and widths work.
 
 #include <limits>
 
 #include "padding.h"
 #include "pages.h"
+#include "quads.h"
 #include "threads.h"
 #include "tokens.h"
 
@@ -36,9 +38,10 @@ struct Pass {
   const int64_t longest = questions.longest();
   const float scale = call.spec.scale;
 
-  const Strips tile{kTile, widest}, tile_t{widest, kTile};  // a product's right operand
-  const Matrix scores{2 * longest, kTile};                  // Sᵀ, then room for backward's Bᵀ
-  const Matrix weights{longest, kTile};                     // Aᵀ
+  const Strips tile{kTile, widest};                           // a product's right operand
+  const Quads against_p{2 * longest, width};                  // Q, then room for backward's dC_Q
+  const Matrix scores{2 * longest + kQuadsPerVector, kTile};  // Sᵀ, then room for backward's Bᵀ
+  const Matrix weights{longest, kTile};                       // Aᵀ
   const Matrix per_row{4, kTile}, per_column{2, longest};
   float *const row_bias = per_row[0], *const row_top = per_row[1], *const row_sum = per_row[2];
   mutable Upcoming upcoming;
@@ -63,14 +66,14 @@ struct Pass {
     return m && n;
   }
 
-  // Takes up the tile from token `first` on, and leaves Pᵀ in tile_t. Spare lanes score -inf.
+  // Takes up the tile from token `first` on, and multiplies it with `height` rows of against_p.
+  // Spare lanes score -inf.
   // Not inlined, so that backward gets the very bits whose maxima forward saved.
-  __attribute__((noinline)) void score_tile(int64_t first, const IqTensor& needed) {
+  __attribute__((noinline)) void score_tile(int64_t first, int64_t height, const IqTensor& needed) {
     rows = p_rows + first;
     count = std::min(kTile, m - first);
     padded = ceil_div(count, kLanes) * kLanes;
-    pack_transposed(tile_t, Rows(in.p, rows), count, width);
-    gemm(n, padded, width, Rows(in.q, q_rows), tile_t, scores, {}, this_tile(needed));
+    against_p.multiply(height, count, Rows(in.p, rows), scores, this_tile(needed));
     gather(row_bias, Rows(in.p_bias, rows), -kInfinity);
     const Rows q_bias(in.q_bias, q_rows);
     for (int64_t j = 0; j < n; ++j) {
@@ -139,11 +142,12 @@ struct Forward : Pass {
     if (!any) return copy_rows(Rows(out.c_p, p_rows), Rows(in.p, p_rows), m, joined);
 
     padding.open(passages, out.c_p, b, ceil_div(m, kTile));
+    against_p.pack(Rows(in.q, q_rows), n);
     pack(values, Rows(q_values, q_rows), n, q_width);
     std::fill_n(column_max, n, std::numeric_limits<float>::lowest());
     std::fill_n(column_sum, n, 0.0f);
     for (int64_t first = 0; first < m; first += kTile) {
-      score_tile(first, out.c_p);
+      score_tile(first, n, out.c_p);
       copy_rows(Rows(out.c_p, rows), Rows(in.p, rows), count, joined);
       finish_rows();
       if (call.spec.both) update_columns(first == 0);
@@ -221,8 +225,12 @@ struct Backward : Pass {
   const IqAttentionInputs& d_in = call.d_inputs;
   const bool by_rows = d_out.c_p.data, by_columns = d_out.c_q.data;  // which softmaxes have a part
 
-  const Matrix keys{2 * longest, widest};                 // Q, then dC_Q
-  const Matrix d_a{longest, kTile}, d_b{longest, kTile};  // the gradients of Aᵀ and Bᵀ
+  const Matrix keys{2 * longest, widest};              // Q, then dC_Q
+  const Quads against_d_c_p{longest, q_width};         // V_Q
+  const Quads against_values{longest, p_width};        // dC_Q, unless it is in against_p
+  const Matrix d_a{longest + kQuadsPerVector, kTile};  // the gradient of Aᵀ
+  // Where the values are the keys, [Sᵀ; dBᵀ] = [Q; dC_Q] Pᵀ and dP = [dS, B] [Q; dC_Q].
+  const bool stacked = by_columns && !in.p_values.rows;
   float *const row_total = per_row[3], *const column_mean = per_column[0];
 
   using Pass::Pass;
@@ -231,7 +239,8 @@ struct Backward : Pass {
   const IqTensor& d_q_values() const { return in.q_values.rows ? d_in.q_values : d_in.q; }
   Rows d_c_p() const { return Rows(d_out.c_p, rows).from_column(joined); }
   Rows d_c_q() const { return keys.from_row(n); }
-  Rows b() const { return scores.from_row(n); }
+  Rows b() const { return scores.from_row(n); }  // first its gradient, and then Bᵀ
+  int64_t stack() const { return stacked ? 2 * n : n; }
 
   void run(int64_t example) {
     const bool any = open(example);
@@ -247,8 +256,10 @@ struct Backward : Pass {
     padding.open(passages, d_in.p, example, ceil_div(m, kTile));
     pack(keys, Rows(in.q, q_rows), n, width);
     if (by_columns) prepare_columns();
+    against_p.pack(keys, stack());
+    if (by_rows) against_d_c_p.pack(Rows(q_values, q_rows), n);
     for (int64_t first = 0; first < m; first += kTile) {
-      score_tile(first, d_out.c_p);
+      score_tile(first, stack(), d_out.c_p);
       differentiate_weights();
       differentiate_scores();
       differentiate_biases();
@@ -264,23 +275,18 @@ struct Backward : Pass {
     pack(d_c_q(), Rows(d_out.c_q, q_rows).from_column(joined), n, p_width);
     // By the product that gives dB, so that the two round alike and cancel where B is one-hot.
     // Otherwise a large value in P would multiply the difference into dQ.
-    for (int64_t first = 0; first < n; first += kLanes) {
-      const int64_t size = std::min<int64_t>(kLanes, n - first);
-      pack_transposed(tile_t, c_q.from_row(first), size, p_width);
-      gemm(size, kLanes, p_width, d_c_q().from_row(first), tile_t, d_b);
-      for (int64_t j = 0; j < size; ++j) column_mean[first + j] = d_b[j][j];
+    for (int64_t first = 0; first < n; first += kQuad) {
+      const int64_t size = std::min<int64_t>(kQuad, n - first);
+      against_values.pack(d_c_q().from_row(first), size);
+      against_values.multiply(size, size, c_q.from_row(first), d_a);
+      for (int64_t j = 0; j < size; ++j) column_mean[first + j] = d_a[j][j];
     }
+    if (!stacked) against_values.pack(d_c_q(), n);
   }
 
   void differentiate_weights() const {
-    if (by_columns) {
-      if (in.p_values.rows) pack_transposed(tile_t, Rows(p_values, rows), count, p_width);
-      gemm(n, padded, p_width, d_c_q(), tile_t, d_b);
-    }
-    if (by_rows) {
-      pack_transposed(tile_t, d_c_p(), count, q_width);
-      gemm(n, padded, q_width, Rows(q_values, q_rows), tile_t, d_a, {}, this_tile(d_in.p));
-    }
+    if (by_columns && !stacked) against_values.multiply(n, count, Rows(p_values, rows), b());
+    if (by_rows) against_d_c_p.multiply(n, count, d_c_p(), d_a, this_tile(d_in.p));
   }
 
   // Leaves Aᵀ in weights, Bᵀ in b(), and dSᵀ in scores. All are zero in the spare lanes.
@@ -301,14 +307,14 @@ struct Backward : Pass {
     }
     for (int64_t j = 0; j < n; ++j) {
       float *s = scores[j], *b_j = b()[j];
-      const float *a_j = weights[j], *d_a_j = d_a[j], *d_b_j = d_b[j];
+      const float *a_j = weights[j], *d_a_j = d_a[j];
       const float top = by_columns ? q_stats[j][0] : 0, share = by_columns ? 1 / q_stats[j][1] : 0;
       for (int64_t i = 0; i < padded; i += kLanes) {
         Vec d_s = by_rows ? load(a_j + i) * (load(d_a_j + i) - load(row_mean + i)) : Vec{};
         if (by_columns) {
           const Vec weight = exp(load(s + i) - top) * share;
+          d_s += weight * (load(b_j + i) - column_mean[j]);
           store(b_j + i, weight);
-          d_s += weight * (load(d_b_j + i) - column_mean[j]);
         }
         store(s + i, d_s);
       }
@@ -341,10 +347,8 @@ struct Backward : Pass {
 
   void passage_gradients() const {
     const Rows d_p(d_in.p, rows), d_values(d_in.p_values, rows);
-    // Where the values are the keys, dP = [dS, B] [Q; dC_Q] is one product.
-    const int64_t depth = by_columns && !in.p_values.rows ? 2 * n : n;
     const Rows passed_on = joined ? Rows(d_out.c_p, rows) : Rows();
-    if (d_p) gemm(count, width, depth, transposed(scores), keys, d_p, passed_on, next_tile(in.p));
+    if (d_p) gemm(count, width, stack(), transposed(scores), keys, d_p, passed_on, next_tile(in.p));
     if (d_values && by_columns) gemm(count, p_width, n, transposed(b()), d_c_q(), d_values);
   }
 

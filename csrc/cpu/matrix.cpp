@@ -19,14 +19,8 @@ constexpr int kWidest = 8;
 constexpr int kTurn = 4;  // steps in a turn of the loop
 
 struct Float32 {
-  // In the register of `sum`, and in order. GCC would move a tile's sums about, and spill some.
   static IQ_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
-#ifdef __AVX2__
-    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
-#else
-    return sum + a * b;
-#endif
+    return IQ_ISA::multiply_add(a, b, sum);
   }
 };
 

@@ -1,4 +1,4 @@
-// Scratch matrices, and the one matrix product that every CPU kernel is built on.
+// Scratch matrices, and the matrix product that every CPU kernel is built on.
 #pragma once
 
 #include "bfloat16.h"

@@ -110,6 +110,16 @@ IQ_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 IQ_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 #endif
 
+// In the register of `sum`, and in order. GCC would move a tile's sums about, and spill some.
+IQ_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+#ifdef __AVX2__
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return sum + a * b;
+#endif
+}
+
 template <int... Index>
 IQ_INLINE Vec shuffle(Vec a, Vec b) {
 #ifdef __clang__

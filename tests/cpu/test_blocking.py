@@ -1,9 +1,11 @@
-"""The recurrence at the edges of its strips, blocks and chunks, and of the prefetch queue."""
+"""The kernels at the edges of their strips, blocks, chunks and quads, and of the prefetch queue."""
 
 import pytest
 import torch
 
+import iterqa_fast as iq
 from iterqa_kernels.cpu import library
+from tests.ops import test_attention as attention
 from tests.ops.test_recurrence import problem, run, run_training
 from tests.targets import TARGETS, check
 
@@ -52,3 +54,12 @@ def test_tokens_that_the_loss_does_not_read_have_gradients_like_any_other(cell, 
     inputs["x"][torch.rand(7, 70) < 0.3] = 0
     is_read = (torch.rand(7, 70, 1) < share) & (torch.arange(70)[:, None] < 30)
     check(CPU, cell, lambda **given: [run(**given)[0] * is_read], inputs)
+
+
+@pytest.mark.parametrize("width", [1, 3, 4, 6, 16, 21])
+@pytest.mark.parametrize("general", [False, True])
+def test_attention_around_its_quads_and_bands(width, general):
+    questions = [1, 2, 3, 4, 5, 7, 12, 13, 24, 25]
+    passages = [49, 48, 47, 18, 17, 16, 5, 3, 2, 1]
+    inputs = attention.problem(passages, questions, width, general=general)
+    check(CPU, "attention", attention.general if general else iq.ops.coattention, inputs)
