@@ -11,12 +11,13 @@
 namespace iq::IQ_ISA {
 
 // What a product multiplies. Its sums are always float32.
-enum class Precision { kFloat32, kPortableBfloat16, kNativeBfloat16 };
+enum class Precision { kFloat32, kPortableBfloat16, kNativeBfloat16, kAmxBfloat16 };
 
 inline Precision precision_of(const IqRecurrence& call) {
   if (!call.spec.bfloat16) return Precision::kFloat32;
-  return has_fast_bfloat16(call.context.isa) ? Precision::kNativeBfloat16
-                                             : Precision::kPortableBfloat16;
+  if (has_amx(call.context.isa)) return Precision::kAmxBfloat16;
+  return has_fast_vector_bfloat16(call.context.isa) ? Precision::kNativeBfloat16
+                                                    : Precision::kPortableBfloat16;
 }
 
 struct PortableBfloat16 {

@@ -12,6 +12,11 @@
 #if __has_include(<avx512bf16intrin.h>)
 #define IQ_ASSEMBLES_BFLOAT16
 #endif
+#if defined(__linux__) && (__has_include(<amxtileintrin.h>) || __has_include(<amxintrin.h>))
+#include <sys/syscall.h>
+#include <unistd.h>
+#define IQ_ASSEMBLES_AMX
+#endif
 #endif
 
 namespace iq {
@@ -31,9 +36,24 @@ inline bool has_vnni(int isa) {
   return false;
 }
 
+// AMX multiplies tiles of bfloat16 or of bytes. Linux lets a process use it only after asking.
+inline bool has_amx(int isa) {
+#ifdef IQ_ASSEMBLES_AMX
+  static const bool granted = [] {
+    constexpr unsigned kBfloat16TilesAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
+    constexpr int kRequestPermission = 0x1023, kTileData = 18;
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && !(~d & kBfloat16TilesAndInt8) &&
+           syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  }();
+  if (isa == 2) return granted;
+#endif
+  return false;
+}
+
 // vdpbf16ps multiplies two pairs of bfloat16 into a float32 sum. AMD's cores do that as fast as one
 // float32 multiply-add. Intel's have it too, but are reported to be faster in float32.
-inline bool has_fast_bfloat16(int isa) {
+inline bool has_fast_vector_bfloat16(int isa) {
 #ifdef IQ_ASSEMBLES_BFLOAT16
   if (isa == 2) return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
 #endif

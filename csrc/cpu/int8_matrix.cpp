@@ -1,15 +1,16 @@
 // The int8 product: a tile of 32-bit sums stays in registers over the whole depth. Each step takes
 // a few vectors of weights, and four bytes of each row of activations broadcast to every lane.
 //
-// VNNI does a step's multiply-adds in one instruction. Without it, products are first summed in 16
-// bits. That cannot overflow, since the weights were scaled so that those which share such a sum
-// add up to at most 128 for either sign, and 128 * 255 < 2^15. So all forms give the same sums.
+// VNNI does a step's multiply-adds in one instruction, and AMX a whole tile's. Without them,
+// products are first summed in 16 bits. That cannot overflow, since the weights were scaled so that
+// those which share such a sum add up to at most 128 for either sign, and 128 * 255 < 2^15. So all
+// forms give the same sums.
 
 #include "int8_matrix.h"
 
 #include <array>
 
-#include "extensions.h"
+#include "amx.h"
 
 namespace iq::IQ_ISA {
 namespace {
@@ -80,6 +81,20 @@ struct Panel {
   bool add;
 };
 
+// Takes the sums of a vector of outputs back to floats.
+struct Scaling {
+  Vec scale, bias;
+
+  explicit Scaling(const int8_t* head)
+      : scale(read<Vec>(head + offsetof(StripHead, scale))),
+        bias(read<Vec>(head + offsetof(StripHead, bias))) {}
+
+  IQ_INLINE void operator()(float* to, IntVec sum, float row_scale, bool add) const {
+    const Vec z = __builtin_convertvector(sum, Vec) * (scale * row_scale) + bias;
+    store(to, add ? z + load(to) : z);
+  }
+};
+
 template <class Form, int Height, int Width>
 void multiply(const Panel& panel, const float* a, int64_t a_stride, float* c, int64_t c_stride) {
   IntVec sums[Height][Width];
@@ -94,7 +109,7 @@ void multiply(const Panel& panel, const float* a, int64_t a_stride, float* c, in
     for (int v = 0; v < Width; ++v) w[v] = read<IntVec>(panel.w[v] + sizeof(StripHead) + 64 * k);
 #pragma GCC unroll 8
     for (int r = 0; r < Height; ++r) {
-      const IntVec quad = read<int32_t>(a + r * a_stride + 1 + k) + IntVec{};
+      const IntVec quad = read<int32_t>(a + r * a_stride + kLine + k) + IntVec{};
 #pragma GCC unroll 8
       for (int v = 0; v < Width; ++v) Form::add(sums[r][v], quad, w[v]);
     }
@@ -102,13 +117,10 @@ void multiply(const Panel& panel, const float* a, int64_t a_stride, float* c, in
   const bool add = panel.add;
 #pragma GCC unroll 8
   for (int v = 0; v < Width; ++v) {
-    const Vec scale = read<Vec>(panel.w[v] + offsetof(StripHead, scale));
-    const Vec bias = read<Vec>(panel.w[v] + offsetof(StripHead, bias));
+    const Scaling scaling(panel.w[v]);
 #pragma GCC unroll 8
     for (int r = 0; r < Height; ++r) {
-      float* to = c + r * c_stride + v * kLanes;
-      const Vec z = __builtin_convertvector(sums[r][v], Vec) * (scale * a[r * a_stride]) + bias;
-      store(to, add ? z + load(to) : z);
+      scaling(c + r * c_stride + v * kLanes, sums[r][v], a[r * a_stride], add);
     }
   }
 }
@@ -128,6 +140,24 @@ constexpr Table all(std::integer_sequence<int, Height...>) {
 
 constexpr Table kMultiply[] = {all<InPairs>(std::make_integer_sequence<int, kTallest>{}),
                                all<Vnni>(std::make_integer_sequence<int, kTallest>{})};
+
+#ifdef IQ_AMX
+void multiply_tiles(int rows, const Rows& a, const Int8Weights& w, const Rows& c, bool add,
+                    Order order, Upcoming::Lines lines) {
+  const float* words = reinterpret_cast<const float*>(w.data + sizeof(StripHead));
+  const amx::Operands operands{rows,  w.quads,      w.strips, a.from_column(kLine),
+                               words, w.stride / 4, order,    lines};
+  amx::multiply<amx::Int8>(operands, [=](int64_t strip, const Vec* sums) {
+    const int8_t* head = w.data + strip * w.stride;
+    const IntVec start = read<IntVec>(head);
+    const Scaling scaling(head);
+    for (int r = 0; r < rows; ++r) {
+      scaling(c.data + r * c.stride + strip * kLine, start + IntVec(sums[r]), a.data[r * a.stride],
+              add);
+    }
+  });
+}
+#endif
 
 // The largest magnitude, in every lane. Compared as integers, so that NaN is the largest of all.
 IQ_INLINE IntVec larger(IntVec a, IntVec b) { return a > b ? a : b; }
@@ -163,7 +193,7 @@ void round_rows(const Rows& to, const Rows& from, int rows, int64_t cols) {
         cols, IQ_VECTOR_BODY(j, n) { bits = larger(bits, IntVec(load(x + j, n)) & INT32_MAX); });
     const Vec top = Vec(reduce_larger(bits)), factor = 127 / top;
     to[r][0] = top[0] * (1.0f / 127) + (top[0] - top[0]);
-    char* bytes = reinterpret_cast<char*>(to[r] + 1);
+    char* bytes = reinterpret_cast<char*>(to[r] + kLine);
     for_vectors(
         cols, IQ_VECTOR_BODY(j, n) {
           // The minimum keeps the product out of a fused multiply-add, which would round otherwise.
@@ -175,6 +205,12 @@ void round_rows(const Rows& to, const Rows& from, int rows, int64_t cols) {
 
 void int8_gemm(int rows, const Rows& a, const Int8Weights& w, const Rows& c, bool add, Order order,
                Upcoming& upcoming) {
+#ifdef IQ_AMX
+  constexpr int kWorthTiles = 4;  // rows
+  if (w.form == Int8Form::kAmx && rows >= kWorthTiles && w.quads) {
+    return multiply_tiles(rows, a, w, c, add, order, upcoming.take(upcoming.size()));
+  }
+#endif
   constexpr unsigned kPerStrip = kLine / kLanes;
   const Panels panels(w.strips * kPerStrip, widest(std::min(rows, kTallest)));
   const int lines = upcoming.share(panels.count * ceil_div(rows, kTallest));
@@ -188,7 +224,7 @@ void int8_gemm(int rows, const Rows& a, const Int8Weights& w, const Rows& c, boo
     }
     for (int r = 0; r < rows; r += kTallest) {
       for (auto ahead = upcoming.take(lines); ahead.next != ahead.end;) prefetch(*ahead.next++);
-      kMultiply[w.vnni][std::min(rows - r, kTallest) - 1][width - 1](
+      kMultiply[w.form != Int8Form::kPairs][std::min(rows - r, kTallest) - 1][width - 1](
           panel, a.data + r * a.stride, a.stride, c.data + r * c.stride + first * kLanes, c.stride);
     }
   }

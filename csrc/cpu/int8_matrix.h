@@ -12,23 +12,34 @@ struct StripHead {
   float scale[kLine], bias[kLine];
 };
 
+// The instructions that multiply. All give the same sums.
+enum class Int8Form { kPairs, kVnni, kAmx };
+
+// The best that the processor has, up to the call's limit.
+inline Int8Form form_of(const IqInt8Recurrence& call) {
+  const Int8Form best = Int8Form(call.spec.best_form);
+  if (best >= Int8Form::kAmx && has_amx(call.context.isa)) return Int8Form::kAmx;
+  return best >= Int8Form::kVnni && has_vnni(call.context.isa) ? Int8Form::kVnni : Int8Form::kPairs;
+}
+
 // One direction's strips.
 struct Int8Weights {
   const int8_t* data;
   int64_t strips, stride;
   int64_t quads;  // lines of weights in a strip
-  bool vnni;      // whether to multiply them with vpdpbusd
+  Int8Form form;
 
-  Int8Weights(const IqTensor& packed, int direction, int directions, bool vnni)
+  Int8Weights(const IqTensor& packed, int direction, int directions, Int8Form form)
       : data(row_of<const int8_t>(packed, packed.rows / directions * direction)),
         strips(packed.rows / directions),
         stride(packed.stride),
         quads((packed.cols - sizeof(StripHead)) / 64),
-        vnni(vnni) {}
+        form(form) {}
 };
 
-// Rows of rounded activations live in scratch rows of floats: the scale, then the bytes.
-inline int64_t rounded_width(int64_t cols) { return 1 + ceil_div(cols, kLine) * kLine / 4; }
+// Rows of rounded activations live in scratch rows of floats: the scale, and from the next cache
+// line on the bytes.
+inline int64_t rounded_width(int64_t cols) { return kLine + ceil_div(cols, kLine) * kLine / 4; }
 
 // Rounds each row of from [rows, cols] to whole numbers from -127 to 127, and stores them plus 128.
 // A row that is not finite gets the scale NaN.

@@ -6,7 +6,6 @@
 
 #include "cells/gru.h"
 #include "cells/lstm.h"
-#include "extensions.h"
 #include "int8_matrix.h"
 #include "pages.h"
 #include "threads.h"
@@ -27,9 +26,9 @@ void forward_group(const IqInt8Recurrence& call, const Walk& walk, const Workspa
   const Group& group = walk.group;
   const int64_t width = call.inputs.x.cols, hidden = spec.hidden;
   const int64_t shift = Cell::kInputSlots * hidden, gates = 4 * hidden - shift;
-  const bool vnni = spec.vnni && has_vnni(call.context.isa);
-  const Int8Weights from_x(call.inputs.from_x, group.direction, spec.directions, vnni);
-  const Int8Weights from_h(call.inputs.from_h, group.direction, spec.directions, vnni);
+  const Int8Form form = form_of(call);
+  const Int8Weights from_x(call.inputs.from_x, group.direction, spec.directions, form);
+  const Int8Weights from_h(call.inputs.from_h, group.direction, spec.directions, form);
   const Rows y = Rows(call.outputs.y, walk.tokens.rows()).from_column(group.direction * hidden);
   load_states(h, walk.states(call.inputs.h0), group.size, hidden);
   load_states(c, walk.states(call.inputs.c0), group.size, hidden);
@@ -70,7 +69,8 @@ void int8_recurrence_forward(const IqInt8Recurrence& call) {
   const int threads = is_small ? 1 : call.context.threads;
   const IqTensor as_floats{nullptr, call.inputs.from_h.rows / spec.directions,
                            call.inputs.from_h.cols / 4};
-  const Schedule schedule(tokens, as_floats, spec.directions, threads);
+  const Schedule schedule(tokens, as_floats, spec.directions, threads, false,
+                          form_of(call) == Int8Form::kAmx);
 
   const PerThread rounded(threads, kBlockRows, rounded_width(std::max(width, hidden)));
   const PerThread z(threads, kBlockRows, 4 * hidden + kLine);  // a product writes whole strips

@@ -65,4 +65,6 @@ IQ_EXPORT int iq_best_isa() {
 #endif
 }
 
-IQ_EXPORT int iq_has_fast_bfloat16(int isa) { return iq::has_fast_bfloat16(isa); }
+IQ_EXPORT int iq_has_fast_bfloat16(int isa) {
+  return iq::has_amx(isa) || iq::has_fast_vector_bfloat16(isa);
+}

@@ -12,6 +12,8 @@
 #include <algorithm>
 #include <array>
 
+#include "amx.h"
+
 namespace iq::IQ_ISA {
 namespace {
 
@@ -187,6 +189,32 @@ void multiply_block(const Table& table, Product& product, int rows, const Rows& 
   if (rest) sweep(tiles + whole, 1, rest);
 }
 
+// The same for rows of pairs, on AMX.
+void multiply_tiles(Product& product, int rows, const Rows& a, const Rows& c, const Rows& addend) {
+#ifdef IQ_AMX
+  float* to[kBlockRows];
+  const float* added[kBlockRows];
+  for (int r = 0; r < rows; ++r) to[r] = c[r], added[r] = addend[r];
+  const amx::Operands operands{rows,
+                               product.depth,
+                               ceil_div(product.cols, kLine),
+                               a,
+                               product.b.data,
+                               product.b.strip,
+                               product.order,
+                               std::exchange(product.lines, {})};
+  amx::multiply<amx::Bfloat16>(operands, [&, rows](int64_t strip, const Vec* sums) {
+    const int64_t j = strip * kLine;
+    const int n = std::min<int64_t>(kLine, product.cols - j);
+    if (addend) {
+      for (int r = 0; r < rows; ++r) store_some(to[r] + j, sums[r] + load_some(added[r] + j, n), n);
+    } else {
+      for (int r = 0; r < rows; ++r) store_some(to[r] + j, sums[r], n);
+    }
+  });
+#endif
+}
+
 // Rounds the block's rows, a stretch of the depth at a time.
 template <class Form>
 void multiply_pairs(Product& product, int rows, const Rows& a, const Rows& c, Rows addend) {
@@ -204,7 +232,12 @@ void multiply_pairs(Product& product, int rows, const Rows& a, const Rows& c, Ro
       }
     }
     product.depth = ceil_div(size, 2);
-    multiply_block(kTable<Form, true>, product, rows, pairs, c, std::exchange(addend, c));
+    if (product.b.precision == Precision::kAmxBfloat16 && size && product.cols) {
+      multiply_tiles(product, rows, pairs, c, addend);
+    } else {
+      multiply_block(kTable<Form, true>, product, rows, pairs, c, addend);
+    }
+    addend = c;
     product.b = product.b.from_row(size);
     first += size;
   } while (first < depth);
@@ -230,6 +263,7 @@ void gemm(int64_t rows, int64_t cols, int64_t depth, const Left& a, const Right&
         multiply_pairs<PortableBfloat16>(product, height, left, out, added);
         break;
       case Precision::kNativeBfloat16:
+      case Precision::kAmxBfloat16:
         multiply_pairs<NativeBfloat16>(product, height, left, out, added);
     }
   }

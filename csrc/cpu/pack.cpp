@@ -73,6 +73,7 @@ void pack_transposed(const Right& to, const Rows& from, int64_t rows, int64_t co
     case Precision::kPortableBfloat16:
       return transpose_pairs<PortableBfloat16>(to, from, rows, cols);
     case Precision::kNativeBfloat16:
+    case Precision::kAmxBfloat16:
       return transpose_pairs<NativeBfloat16>(to, from, rows, cols);
     case Precision::kFloat32:
       transpose_squares(to, from, rows, cols,

@@ -215,7 +215,8 @@ void plainly(void (*pass)(const IqRecurrence&, const Tokens&, const Schedule&, S
 Schedule schedule_of(const IqRecurrence& call, const Tokens& tokens, bool with_crews) {
   const int threads = call.context.threads;
   return Schedule(tokens, call.inputs.weights[0].w_hh, direction_count(call.inputs), threads,
-                  with_crews && are_certain(threads));
+                  with_crews && are_certain(threads),
+                  precision_of(call) == Precision::kAmxBfloat16);
 }
 
 void recurrence_forward(const IqRecurrence& call, const Tokens& tokens, const Schedule& schedule,

@@ -36,11 +36,12 @@ class Schedule {
   int crew_size = 1;  // the threads that share out a task's hidden units
 
   Schedule(const Tokens& tokens, const IqTensor& w_hh, int directions, int threads,
-           bool with_crews = false)
+           bool with_crews = false, bool on_amx = false)
       : order_(tokens.longest_first()), directions_(directions) {
     if (with_crews) crew_size = best_crew(w_hh, tokens.batch() * directions, threads);
     const int64_t weights = w_hh.rows * w_hh.cols / crew_size;
-    const int64_t most = weights > kCachedWeights ? kBlockRows / 2 : kTileRows;
+    // AMX multiplies so quickly that reading the weights is most of a step at any size.
+    const int64_t most = on_amx || weights > kCachedWeights ? kBlockRows / 2 : kTileRows;
     // No task may outlast a crew's fair share of the work, and the first is the longest.
     const int64_t share = tokens.count() * directions / (threads / crew_size);
     for (int64_t work = 0; group_size < std::min(most, tokens.batch()); ++group_size) {

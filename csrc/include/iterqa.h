@@ -68,7 +68,7 @@ using IqRecurrence =
 
 struct IqInt8RecurrenceSpec {
   IqLayout layout;
-  int64_t cell, hidden, directions, final_states, vnni;
+  int64_t cell, hidden, directions, final_states, best_form;
 };
 struct IqInt8RecurrenceInputs {
   IqTensor x, h0, c0, from_x, from_h;

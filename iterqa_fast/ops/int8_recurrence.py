@@ -26,7 +26,7 @@ from ._dispatch.passes import Forms, Parts, Passes
 from .recurrence import activation_forms, filled
 
 _OP = "int8_recurrence"
-_USE_VNNI = True  # tests turn it off, to reach the other form on a processor that has it
+_BEST_FORM = 2  # tests lower it, to reach the plainer forms on a processor that has AMX or VNNI
 
 
 class Int8Layer(NamedTuple):
@@ -114,7 +114,7 @@ def _run(
 ) -> tuple[Tensor, ...]:
     """y, then the parts of the final state if that is wanted."""
     cell, hidden, directions, *weights = layer
-    scalars = (cell.code, hidden, directions, final_states, _USE_VNNI)
+    scalars = (cell.code, hidden, directions, final_states, _BEST_FORM)
     activations = (x, *filled(state or (), 2))
     count = 1 + len(cell.state) * final_states
     if outputs := _fused.shortcut((*layout, *scalars), (*activations, *weights)):

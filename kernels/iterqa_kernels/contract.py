@@ -154,7 +154,7 @@ class Int8RecurrenceSpec(NamedTuple):
     hidden: int
     directions: int
     final_states: bool
-    vnni: bool  # whether to use those instructions if the processor has them; the sums are the same
+    best_form: int  # 1 allows VNNI, and 2 AMX too, if the processor has them; the sums are the same
 
 
 class Int8RecurrenceInputs(NamedTuple):

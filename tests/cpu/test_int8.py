@@ -15,10 +15,10 @@ from tests.targets import TARGETS, assert_close
 CPU = next(target for target in TARGETS if target.id == "cpu")
 
 
-@pytest.fixture(params=[(name, vnni) for name in library.instruction_sets() for vnni in (0, 1)])
+@pytest.fixture(params=[(name, best) for name in library.instruction_sets() for best in range(3)])
 def form(request, monkeypatch):
     monkeypatch.setenv("ITERQA_CPU_ISA", request.param[0])
-    monkeypatch.setattr(op, "_USE_VNNI", bool(request.param[1]))
+    monkeypatch.setattr(op, "_BEST_FORM", request.param[1])
 
 
 @torch.no_grad()
@@ -41,7 +41,7 @@ def on_the_reference(inputs):
 
 @pytest.mark.parametrize(("width", "hidden"), [(1, 1), (5, 6), (16, 16), (67, 37), (300, 150)])
 def test_one_step_is_exact(form, cell, width, hidden):
-    for batch in (1, 2, 7, 50):
+    for batch in (1, 2, 7, 17, 33, 50):
         inputs = problem([1] * batch + [0], 1, width, hidden, cell=cell)
         assert_close(on_the_kernel(inputs), on_the_reference(inputs))
 
@@ -63,6 +63,13 @@ def test_the_largest_products_do_not_saturate(form, cell, sign):
     inputs["x"] = torch.ones_like(inputs["x"]) * torch.tensor([1, -1])[:, None, None]
     inputs["w_ih0"].fill_(sign / 64)
     assert_close(on_the_kernel(inputs), on_the_reference(inputs))
+
+
+def test_the_forms_give_the_same_bits(cell, monkeypatch):
+    inputs = problem([30] * 20 + [9, 2, 11, 5, 21, 8], 30, 70, 33, cell=cell)
+    best = on_the_kernel(inputs)
+    monkeypatch.setattr(op, "_BEST_FORM", 0)
+    assert all(map(torch.equal, on_the_kernel(inputs).values(), best.values()))
 
 
 def test_a_row_does_not_depend_on_its_batch(form, cell):
