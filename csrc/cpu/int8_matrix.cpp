@@ -169,8 +169,11 @@ IQ_INLINE IntVec reduce_larger(IntVec v) {
   return v;
 }
 
+// On x86, GCC would move them one by one.
 IQ_INLINE void store_low_bytes(char* to, IntVec v) {
-#if defined(__AVX2__) && !defined(__AVX512F__)  // where GCC would move them one by one
+#if defined(__AVX512F__)
+  const __m128i low = _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(v));
+#elif defined(__AVX2__)
   const __m256i halves = _mm256_shuffle_epi8(__m256i(v), _mm256_set1_epi32(0x0c080400));
   const __m128i low =
       _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
