@@ -18,10 +18,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--quick", const="quick", help="the standard workload alone", **depth)
     group.addoption("--full", const="full", help="the full sweep, which takes hours", **depth)
     group.addoption("--tf32", action="store_true", help="allow TF32 to every contender")
+    group.addoption("--denormals", action="store_true", help="keep them, as torch does by default")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    """The harness sets cuDNN's switch for each contender."""
+    """The harness sets cuDNN's switch for each contender.
+
+    Denormals slow the peers on Intel's processors, and not our kernels. Threads take that flag from
+    the one that starts them, so it is set before there are any.
+    """
+    torch.set_flush_denormal(not config.getoption("denormals", False))
     torch.backends.cuda.matmul.fp32_precision = (
         "tf32" if config.getoption("tf32", False) else "ieee"
     )

@@ -97,7 +97,7 @@ TARGETS = {
         Target(
             "bi-LSTM 256 × 128, bfloat16 products",
             "itself in float32",
-            speedup("bi-LSTM with bfloat16 products", AUTOCAST),
+            speedup("bi-LSTM with bfloat16 products", AUTOCAST, "float32"),
             1.5,
         ),
         Target("bi-GRU 160 × 80", STOCK, speedup("bi-GRU", GRU), 7),

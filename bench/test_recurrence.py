@@ -74,13 +74,13 @@ def test_training(
 
 
 def under_autocast(contender: str, size: Size) -> Case:
-    case = training("cpu", size)
-    autocast = torch.autocast("cpu", torch.bfloat16, enabled=contender == "autocast")
+    case = training(contender if contender in PEERS else "cpu", size)
+    autocast = torch.autocast("cpu", torch.bfloat16, enabled=contender != "float32")
     return case._replace(run=autocast(case.run), results=autocast(case.results))
 
 
 def autocast_cases(depth: str) -> list[Any]:
-    return [] if ON_GPU else cases([AUTOCAST], lambda size: ["autocast", "float32"])
+    return [] if ON_GPU else cases([AUTOCAST], lambda size: ["autocast", "float32", "two calls"])
 
 
 @pytest.mark.sweep(of=autocast_cases)

@@ -96,7 +96,8 @@ void sweep(const Operands& in, const Finish& finish) {
   const int rows = ceil_div(in.rows, Height), words = std::min<int64_t>(in.depth, kLine);
   const int64_t steps = ceil_div(in.depth, kLine), last = in.depth - words;
 
-  // The last step ends where b does. The words of a that it would take again are zeros for it.
+  // The last step ends where b does. The words of a that it would take again are zeros for it,
+  // so an infinity in those lines of b gives NaN.
   Vec ends[Height * kLine];
   const int again = steps * words - in.depth;
   for (int r = 0; r < Height * rows; ++r) {

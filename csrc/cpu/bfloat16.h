@@ -2,7 +2,8 @@
 //
 // A matrix of such pairs is a matrix of floats of half the depth, so it goes through the same
 // product with another multiply-add. vdpbf16ps is that multiply-add. The portable form gives the
-// same bits where there is a fused one, and is for testing: it is slower than float32.
+// same bits where there is a fused one, and is for testing: it is slower than float32. AMX takes
+// the same pairs (amx.h), and sums them in another order.
 #pragma once
 
 #include "extensions.h"

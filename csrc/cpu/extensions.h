@@ -39,6 +39,7 @@ inline bool has_vnni(int isa) {
 // AMX multiplies tiles of bfloat16 or of bytes. Linux lets a process use it only after asking.
 inline bool has_amx(int isa) {
 #ifdef IQ_ASSEMBLES_AMX
+  if (isa != 2) return false;
   static const bool granted = [] {
     constexpr unsigned kBfloat16TilesAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
     constexpr int kRequestPermission = 0x1023, kTileData = 18;
@@ -46,9 +47,10 @@ inline bool has_amx(int isa) {
     return __get_cpuid_count(7, 0, &a, &b, &c, &d) && !(~d & kBfloat16TilesAndInt8) &&
            syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
   }();
-  if (isa == 2) return granted;
-#endif
+  return granted;
+#else
   return false;
+#endif
 }
 
 // vdpbf16ps multiplies two pairs of bfloat16 into a float32 sum. AMD's cores do that as fast as one
