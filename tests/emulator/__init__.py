@@ -12,6 +12,7 @@ import shutil
 from unittest import mock
 
 import pytest
+import torch
 
 from iterqa_kernels import native
 from iterqa_kernels.cuda import runtime
@@ -77,7 +78,11 @@ def activate(*, reverse=None, architecture="sm_90", compiled_for=None, device=0,
     pointer[0] = Gpu(reverse, compiled_for, SHARED_LIMITS[architecture], devices=2)
     library().symbols.forget_opt_ins()
     try:
-        with mock.patch.object(runtime, "active", _EmulatedRuntime(device, stream)):
+        with (
+            mock.patch.object(runtime, "active", _EmulatedRuntime(device, stream)),
+            # torch.mm stands in for cuBLAS. On AMX, oneDNN's lets a row's NaN reach the row before.
+            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
+        ):
             yield pointer.contents
     finally:
         pointer[0] = previous
