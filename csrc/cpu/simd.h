@@ -251,7 +251,7 @@ IQ_INLINE std::pair<float, float> softmax(const float* scores, float* weights, i
   sum = reduce_sum(sum);
   const Vec share = 1 / sum;
   for (int64_t j = 0; j < size; j += kLanes) store(weights + j, load(weights + j) * share);
-  return {top[0], sum[0]};
+  return {float{top[0]}, float{sum[0]}};  // clang binds no reference to a lane
 }
 
 }  // namespace iq::IQ_ISA
