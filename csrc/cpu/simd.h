@@ -30,7 +30,8 @@ constexpr int kLine = 16;  // floats in a cache line
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using IntVec = int32_t __attribute__((vector_size(4 * kLanes)));
-using UnalignedVec = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+// A typedef, since clang ignores a lowered alignment in `using`.
+typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
 using Lanes = std::make_integer_sequence<int, kLanes>;
 
 IQ_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
