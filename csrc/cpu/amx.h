@@ -112,12 +112,12 @@ void sweep(const Operands& in, const Finish& finish) {
   };
 
   const Tiles tiles(Height, rows, words);
-  const int64_t panels = ceil_div(in.strips, Width);
+  const Panels panels(in.strips, Width);
   auto [line, end] = in.lines;
-  const int64_t lines_per_step = ceil_div(end - line, panels * steps);
-  for (int64_t p = 0; p < panels; ++p) {
-    const int64_t first = (in.order == Order::kForwards ? p : panels - 1 - p) * Width;
-    const int width = std::min<int64_t>(Width, in.strips - first);
+  const int64_t lines_per_step = ceil_div(end - line, panels.count * steps);
+  for (unsigned p = 0; p < panels.count; ++p) {
+    const auto panel = panels.at(p, in.order);
+    const int64_t first = panel.first, width = panel.second;
     for (int64_t step = 0; step < steps; ++step) {
       const bool is_last = step + 1 == steps;
       const float* a = is_last ? reinterpret_cast<float*>(ends) : in.a.data + step * kLine;
