@@ -32,11 +32,6 @@ IQ_INLINE Bits hash(Bits columns, uint64_t key) {
   return z ^ z >> 16;
 }
 
-template <int... Lane>
-IQ_INLINE Bits lane_numbers(std::integer_sequence<int, Lane...>) {
-  return Bits{Lane...};
-}
-
 }  // namespace
 
 void dropout_forward(const IqDropout& call) {
@@ -52,7 +47,7 @@ void dropout_forward(const IqDropout& call) {
       float* y = row_of(call.y, r);
       for_vectors(
           call.x.cols, IQ_VECTOR_BODY(j, n) {
-            const Bits columns = lane_numbers(Lanes{}) + static_cast<uint32_t>(j);
+            const Bits columns = Bits(lane_numbers()) + static_cast<uint32_t>(j);
             store(y + j, hash(columns, key) >= threshold ? load(x + j, n) * scale : Vec{}, n);
           });
     }

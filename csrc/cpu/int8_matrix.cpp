@@ -11,6 +11,7 @@
 #include <array>
 
 #include "amx.h"
+#include "magnitudes.h"
 
 namespace iq::IQ_ISA {
 namespace {
@@ -159,16 +160,6 @@ void multiply_tiles(int rows, const Rows& a, const Int8Weights& w, const Rows& c
 }
 #endif
 
-// The largest magnitude, in every lane. Compared as integers, so that NaN is the largest of all.
-IQ_INLINE IntVec larger(IntVec a, IntVec b) { return a > b ? a : b; }
-
-template <int Distance = kLanes / 2>
-IQ_INLINE IntVec reduce_larger(IntVec v) {
-  v = larger(v, IntVec(swap_lanes<Distance>(Vec(v), Lanes{})));
-  if constexpr (Distance > 1) v = reduce_larger<Distance / 2>(v);
-  return v;
-}
-
 // On x86, GCC would move them one by one.
 IQ_INLINE void store_low_bytes(char* to, IntVec v) {
 #if defined(__AVX512F__)
@@ -191,11 +182,8 @@ void round_rows(const Rows& to, const Rows& from, int rows, int64_t cols) {
   constexpr float kRounder = 12582912.0f + 128;  // 1.5 * 2^23 leaves a whole number in the low bits
   for (int r = 0; r < rows; ++r) {
     const float* x = from[r];
-    IntVec bits = IntVec(splat(kLeast));
-    for_vectors(
-        cols, IQ_VECTOR_BODY(j, n) { bits = larger(bits, IntVec(load(x + j, n)) & INT32_MAX); });
-    const Vec top = Vec(reduce_larger(bits)), factor = 127 / top;
-    to[r][0] = top[0] * (1.0f / 127) + (top[0] - top[0]);
+    const float top = largest(x, cols, kLeast), factor = 127 / top;
+    to[r][0] = top * (1.0f / 127) + (top - top);
     char* bytes = reinterpret_cast<char*>(to[r] + kLine);
     for_vectors(
         cols, IQ_VECTOR_BODY(j, n) {

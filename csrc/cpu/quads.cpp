@@ -24,11 +24,6 @@ IQ_INLINE Vec repeat_first_quad(Vec v, std::integer_sequence<int, Lane...>) {
   return shuffle<Lane % kQuad...>(v, v);
 }
 
-template <int... Lane>
-IQ_INLINE IntVec place_in_quad(std::integer_sequence<int, Lane...>) {
-  return IntVec{Lane % kQuad...};
-}
-
 // Lane r of each quad of the result is the sum of that quad of the r-th argument.
 IQ_INLINE Vec sum_quads(Vec a, Vec b, Vec c, Vec d) {
   interleave(a, c, Lanes{});
@@ -91,7 +86,7 @@ void sweep(const Rows& bands, int64_t depth, int64_t cols, const Rows& many, con
 #pragma GCC unroll 8
     for (const auto& s : sums) {
       const Vec all = sum_quads(s[0], s[1], s[2], s[3]);
-      const Vec totals = place_in_quad(Lanes{}) < height ? all : Vec{};
+      const Vec totals = lane_numbers() % kQuad < height ? all : Vec{};
 #pragma GCC unroll 4
       for (int j = 0; j < kLanes; j += kQuad, to += c_stride) {
         using Quad = float __attribute__((vector_size(4 * kQuad)));

@@ -39,6 +39,12 @@ IQ_INLINE Vec splat(float x) { return x - Vec{}; }
 IQ_INLINE Vec load(const float* p) { return *reinterpret_cast<const UnalignedVec*>(p); }
 IQ_INLINE void store(float* p, Vec v) { *reinterpret_cast<UnalignedVec*>(p) = v; }
 
+template <int... Lane>
+IQ_INLINE IntVec lane_numbers(std::integer_sequence<int, Lane...>) {
+  return IntVec{Lane...};
+}
+IQ_INLINE IntVec lane_numbers() { return lane_numbers(Lanes{}); }
+
 // The first n lanes alone, 1 <= n <= kLanes. The others load as zero, and touch no memory.
 #if defined(__AVX512F__)
 IQ_INLINE __mmask16 first_lanes(int n) { return (1u << n) - 1; }
@@ -47,7 +53,7 @@ IQ_INLINE void store_some(float* p, Vec v, int n) { _mm512_mask_storeu_ps(p, fir
 #else
 #if defined(__AVX2__)
 IQ_INLINE Vec load_some(const float* p, int n) {
-  return _mm256_maskload_ps(p, __m256i(IntVec{0, 1, 2, 3, 4, 5, 6, 7} < n));
+  return _mm256_maskload_ps(p, __m256i(lane_numbers() < n));
 }
 #else
 IQ_INLINE Vec load_some(const float* p, int n) {
@@ -83,17 +89,6 @@ IQ_INLINE void for_vectors(int64_t size, Body body) {
 // A null source copies zeros.
 IQ_INLINE void copy(float* to, const float* from, int64_t size) {
   for_vectors(size, IQ_VECTOR_BODY(j, n) { store(to + j, from ? load(from + j, n) : Vec{}, n); });
-}
-
-IQ_INLINE bool is_zero(const float* row, int64_t size) {
-  for (int64_t j = 0; j < size; j += kLanes) {
-    const IntVec differs = load(row + j, std::min<int64_t>(kLanes, size - j)) != 0;
-    uint64_t words[kLanes / 2], any = 0;
-    std::memcpy(words, &differs, sizeof words);
-    for (const uint64_t word : words) any |= word;
-    if (any) return false;
-  }
-  return true;
 }
 
 // Asks for a cache line, as far as L2.
