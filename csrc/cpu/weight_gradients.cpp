@@ -10,8 +10,6 @@
 
 #include "weight_gradients.h"
 
-#include <cmath>
-
 #include "magnitudes.h"
 
 namespace iq::IQ_ISA {
@@ -56,6 +54,11 @@ struct Terms : Factors {
   }
 };
 
+struct Sorted {
+  Terms clear, faint;
+  double bound;  // on what the faint ones add to any sum
+};
+
 struct Task {
   const WeightGradients& scratch;
   const Slots& slots;
@@ -72,17 +75,22 @@ struct Task {
     return top * kFaint;
   }
 
-  // The first two kinds of token, and the faint ones.
-  std::pair<Terms, Terms> sorted(const Factors& from) const {
-    const int64_t tokens = scratch.tokens;
+  Sorted sorted(const Factors& from) const {
+    constexpr int64_t kAhead = 16;
+    const int64_t tokens = scratch.tokens, glance = std::min<int64_t>(kLanes, slots.total);
     int64_t *const order = scratch.order.as<int64_t>(), *const spare = order + tokens;
     const float limit = faint_limit(from.dz);
     int64_t with_x = 0, without_x = 0, faint = 0;
+    double bound = 0;
     for (int64_t n = 0; n < tokens; ++n) {
-      if (is_within(from.dz[n], slots.total, limit)) {
-        if (!is_zero(from.dz[n], slots.total)) spare[tokens - ++faint] = n;
-      } else {
-        (columns.x && is_zero(from.x[n], columns.x) ? spare[without_x++] : order[with_x++]) = n;
+      if (n + kAhead < tokens) prefetch(from.dz[n + kAhead]), prefetch(from.x[n + kAhead]);
+      const float *dz = from.dz[n], *x = from.x[n];
+      const float top = largest(dz, largest(dz, glance) <= limit ? slots.total : glance);
+      if (!(top <= limit)) {
+        (columns.x && is_zero(x, columns.x) ? spare[without_x++] : order[with_x++]) = n;
+      } else if (top != 0) {
+        spare[tokens - ++faint] = n;
+        bound += double{top} * largest(x, columns.x, largest(from.previous_h[n], columns.h, 1));
       }
     }
     const int64_t clear = with_x + without_x;
@@ -90,18 +98,13 @@ struct Task {
     std::reverse_copy(spare + tokens - faint, spare + tokens, order + clear);
     for (int64_t n = 0; n < clear + faint; ++n) spare[n] = from.x.place(order[n]);
     const Factors all{from.x.picked(spare), from.previous_h.picked(order), from.dz.picked(order)};
-    return {{all, clear, with_x}, Terms{all, clear + faint, clear + faint}.part(clear, faint)};
+    return {
+        {all, clear, with_x}, Terms{all, clear + faint, clear + faint}.part(clear, faint), bound};
   }
 
-  // Whether adding them might change a sum. It is true wherever a NaN or an infinity is involved.
-  bool matter(const Terms& terms) const {
-    double bound = 0;
-    for (int64_t n = 0; n < terms.count; ++n) {
-      const float input =
-          largest(terms.x[n], columns.x, largest(terms.previous_h[n], columns.h, 1));
-      bound += double{input} * largest(terms.dz[n] + share.first, share.count);
-    }
-    const float least = bound / kUnfelt;
+  // Whether adding so much might change a sum. It is true if that is NaN or infinite.
+  bool would_feel(double amount) const {
+    const float least = amount / kUnfelt;
     IntVec small = {};
     for (int64_t g = 0; g < share.count; ++g) {
       const auto [left, right] = columns.needed_by(slots, share.first + g, 1);
@@ -197,9 +200,9 @@ void WeightGradients::fill(const IqRecurrenceWeights& d, const Factors& factors,
                            const Share& share, const Rows& sums) const {
   const Task task{*this, slots, share, Columns(d), sums};
   if (!task.columns.total || !share.count) return;
-  const auto [clear, faint] = task.sorted(factors);
+  const auto [clear, faint, bound] = task.sorted(factors);
   task.add(clear, {});
-  if (faint.count && task.matter(faint)) task.add(faint, sums);
+  if (faint.count && task.would_feel(bound)) task.add(faint, sums);
   task.hand_over(d);
 }
 
