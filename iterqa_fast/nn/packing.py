@@ -1,16 +1,20 @@
-"""The steps of `pack_padded_sequence`, with backward passes of one copy each.
+"""The steps of `pack_padded_sequence`, in one copy each way.
 
 torch packs slice by slice, and differentiates the sorting of a batch as if a row might be taken
 twice. These give the same values. They return None for any call that is not the usual one, which
 is then torch's to serve or refuse.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pack_padded_sequence
 
+from ..ops._dispatch import compat
 from ..reference.masking import length_mask
+from .postponed import Postponed, frame_of
 
 _LARGEST_BATCH = 4096  # beyond it, an index is not worth examining
 
@@ -42,19 +46,26 @@ def _integers(values: Any, count: int) -> list[int] | None:
     return values.tolist() if is_plain and values.shape == (count,) else None
 
 
-def permuted(x: Any, dim: Any, index: Any) -> Tensor | None:
+def is_order(index: Any, batch: int) -> bool:
+    """Whether it names each example once."""
+    return batch <= _LARGEST_BATCH and sorted(_integers(index, batch) or ()) == list(range(batch))
+
+
+def permuted(x: Any, dim: Any, index: Any) -> Tensor | Postponed | None:
     """`x.index_select(dim, index)`, if that puts a batch in another order."""
-    if not (_is_trained_batch(x) and dim in (0, 1) and x.shape[dim] <= _LARGEST_BATCH):
+    if not (_is_trained_batch(x) and dim in (0, 1) and is_order(index, x.shape[dim])):
         return None
-    if sorted(_integers(index, x.shape[dim]) or ()) != list(range(x.shape[dim])):
-        return None
-    result: Tensor = _DistinctSlices.apply(x, dim, index)
-    return result
+    make: partial[Tensor] = partial(_DistinctSlices.apply, x, dim, index)
+    if frame_of(pack_padded_sequence):
+        return Postponed(make, compat.pack_padded_sequence, partial(packed, x, order=index))
+    return make()
 
 
-def packed(x: Any, lengths: Any, batch_first: Any) -> tuple[Tensor, Tensor] | None:
-    """`torch._pack_padded_sequence`: the data and the batch sizes."""
-    if not (_is_trained_batch(x) and x.is_contiguous()):
+def packed(
+    x: Any, lengths: Any, batch_first: Any, order: Tensor | None = None
+) -> tuple[Tensor, Tensor] | None:
+    """`torch._pack_padded_sequence` of x's examples in that order: the data and the batch sizes."""
+    if not _is_trained_batch(x):
         return None
     batch, steps = x.shape[:2] if batch_first else x.shape[1::-1]
     values = _integers(lengths, batch)
@@ -62,5 +73,8 @@ def packed(x: Any, lengths: Any, batch_first: Any) -> tuple[Tensor, Tensor] | No
         return None
     real = length_mask(lengths, values[0]).T
     t, b = real.nonzero().unbind(1)
+    b = b if order is None else order[b]
+    if x.stride(0) < x.stride(1):  # so that a transposed batch is flattened without a copy
+        x, batch_first = x.transpose(0, 1), not batch_first
     rows = b * steps + t if batch_first else t * batch + b
     return _DistinctSlices.apply(x.flatten(0, 1), 0, rows), real.sum(1)

@@ -10,10 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.nn.utils.rnn import pad_packed_sequence
 
 from ..ops._dispatch import compat
 from ..ops._dispatch.checks import moved
 from ..reference.masking import length_mask
+from .packing import is_order
+from .postponed import Postponed, frame_of
 
 
 class BatchSizes(Tensor):
@@ -34,7 +37,7 @@ class BatchSizes(Tensor):
 
 def _pad(
     data: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: float, total_length: int
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor | Postponed, Tensor]:
     """`torch._pad_packed_sequence`, down to the strides of its result."""
     if len(data) != batch_sizes.sum():  # torch decides what to make of it
         return compat.pad_packed_sequence(
@@ -42,7 +45,25 @@ def _pad(
         )
     steps, batch = max(total_length, len(batch_sizes)), int(batch_sizes[0])
     real = length_mask(batch_sizes, batch)  # [steps, batch]
-    places = moved(real.flatten().nonzero()[:, 0], data.device)
-    rows = data.new_full((steps * batch, *data.shape[1:]), padding_value)
-    padded = rows.index_copy_(0, places, data).unflatten(0, (steps, batch))
-    return padded.transpose(0, 1) if batch_first else padded, real.sum(0)
+    t, b = real.nonzero().unbind(1)
+
+    def scattered(places: Tensor) -> Tensor:
+        rows = data.new_full((steps * batch, *data.shape[1:]), padding_value)
+        return rows.index_copy_(0, moved(places, data.device), data)
+
+    def in_sorted_order() -> Tensor:
+        padded = scattered(t * batch + b).unflatten(0, (steps, batch))
+        return padded.transpose(0, 1) if batch_first else padded
+
+    def unsorted(dim: int, index: Tensor) -> Tensor | None:
+        if dim != (0 if batch_first else 1) or not is_order(index, batch):
+            return None
+        own = index.argsort()[b]
+        rows = scattered(own * steps + t if batch_first else t * batch + own)
+        outer = (batch, steps) if batch_first else (steps, batch)
+        return compat.reshaped_for_good(rows, (*outer, *data.shape[1:]))
+
+    frame = frame_of(pad_packed_sequence)
+    if frame and frame.f_locals["sequence"].unsorted_indices is not None:
+        return Postponed(in_sorted_order, Tensor.index_select, unsorted), real.sum(0)
+    return in_sorted_order(), real.sum(0)

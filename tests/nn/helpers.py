@@ -71,3 +71,12 @@ def compare(target, use, stock, ours, *inputs, use_stock=None):
 
 def call(lstm, x, *state):
     return lstm(x, hx_of(state))
+
+
+def backward_steps(y):
+    """How many autograd nodes lead to y."""
+    seen, pending = set(), [y.grad_fn]
+    while pending:
+        seen.add(node := pending.pop())
+        pending += [before for before, _ in node.next_functions if before]
+    return len(seen)

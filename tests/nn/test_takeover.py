@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import iterqa_fast as iq
 from iterqa_fast.nn import takeover
 from iterqa_fast.ops._dispatch import backends
+from tests.nn.helpers import backward_steps
 
 
 class Calls(nn.Module):
@@ -216,6 +217,24 @@ def test_packing_gives_torchs_values_with_a_shorter_backward_pass(batch_first, l
     assert [got[k].grad_fn.name() for k in (0, 2)] == ["_DistinctSlicesBackward"] * 2
 
 
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize(
+    "view", [lambda x: x, lambda x: x.transpose(0, 1), lambda x: x[:, :4, 1:], lambda x: x[:1]]
+)
+def test_sorting_adds_no_step_to_packing(view, batch_first):
+    def pack(x, lengths):
+        return pack_padded_sequence(x, lengths, batch_first, enforce_sorted=False).data
+
+    leaf = torch.randn(5, 5, 3, requires_grad=True)
+    x, model = view(leaf), taken_over(Calls())
+    batch, steps = x.shape[:2] if batch_first else x.shape[1::-1]
+    lengths = torch.tensor([2, 4, 1, 4, 3])[:batch].clamp(max=steps)
+    got, want = model(pack, x, lengths), pack(x, lengths)
+    assert_close(*((y, torch.autograd.grad(y, leaf, y.cos())) for y in (got, want)), rtol=0, atol=0)
+    in_order = model(pack_padded_sequence, x, lengths.sort(descending=True)[0], batch_first)
+    assert backward_steps(got) == backward_steps(in_order.data)
+
+
 def test_an_unusual_index_or_length_is_left_to_torch():
     model, x = taken_over(Calls()), torch.randn(3, 4, 2, requires_grad=True)
     model(lambda: x.index_select(0, torch.tensor([0, 0, 2]))).sum().backward()
@@ -223,3 +242,5 @@ def test_an_unusual_index_or_length_is_left_to_torch():
     for lengths, message in (([1, 4, 2], "sorted in decreasing"), ([4, 2, 0], "greater than 0")):
         with pytest.raises(RuntimeError, match=message):
             model(pack_padded_sequence, x, lengths, True)
+    with pytest.raises(RuntimeError, match="greater than 0"):
+        model(pack_padded_sequence, x, [2, 0, 4], True, False)

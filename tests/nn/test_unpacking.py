@@ -9,8 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, pad_packed_sequence
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import iterqa_fast as iq
+from iterqa_fast.nn.postponed import Postponed
+from tests.nn.helpers import backward_steps
 
 
 def our_pack(lengths=(3, 5, 1)):
@@ -22,15 +25,9 @@ def plain(pack):
     return pack._replace(batch_sizes=torch.tensor(pack.batch_sizes.tolist()))
 
 
-def backward_steps(pack):
-    """How many autograd nodes `pad_packed_sequence` adds."""
-    data = pack.data.detach().requires_grad_()
-    padded, _ = pad_packed_sequence(PackedSequence(data, pack.batch_sizes))
-    seen, pending = set(), [padded.grad_fn]
-    while pending:
-        seen.add(node := pending.pop())
-        pending += [before for before, _ in node.next_functions if before]
-    return len(seen)
+def unpacking_steps(pack):
+    padded, _ = pad_packed_sequence(pack._replace(data=pack.data.detach().requires_grad_()))
+    return backward_steps(padded)
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -59,8 +56,44 @@ def test_equals_torch(lengths, features, dtype, batch_first, padding, total_leng
 
 def test_the_backward_pass_does_not_grow_with_the_distinct_lengths():
     few, many = our_pack([2, 1]), our_pack(range(1, 30))
-    assert backward_steps(many) == backward_steps(few)
-    assert backward_steps(plain(many)) > 29
+    assert unpacking_steps(many) == unpacking_steps(few)
+    assert unpacking_steps(plain(many)) > 29
+
+
+def test_unsorting_adds_no_step_and_gives_no_view():
+    pack = our_pack()
+    assert unpacking_steps(pack) == unpacking_steps(PackedSequence(pack.data, pack.batch_sizes))
+    assert not pad_packed_sequence(pack)[0].detach_().requires_grad
+
+
+@pytest.mark.parametrize("index", [[0, 0, 2], [1], [2, 0, 1, 1]])
+def test_indices_that_are_no_order_give_torchs_result(index):
+    pack = our_pack()._replace(unsorted_indices=torch.tensor(index))
+    assert_close(pad_packed_sequence(pack), pad_packed_sequence(plain(pack)), rtol=0, atol=0)
+
+
+def test_a_checkpoint_may_unpack_under_a_mode_that_its_second_pass_lacks():
+    class Passive(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    def unpack(data):
+        return pad_packed_sequence(pack._replace(data=data))[0].sin().sum()
+
+    pack = our_pack()
+    with Passive():
+        got = checkpoint(unpack, pack.data, use_reentrant=False)
+    assert_close(*(torch.autograd.grad(y, pack.data) for y in (got, unpack(pack.data))))
+
+
+def test_a_postponed_tensor_serves_the_uses_that_a_later_torch_may_add():
+    x = torch.randn(3, 2)
+    postponed = Postponed(lambda: x, torch.Tensor.index_select, lambda dim, index: "fused")
+    index = torch.tensor([1, 0])
+    assert postponed.index_select(0, index) == "fused"
+    assert postponed.shape == x.shape
+    assert_close(postponed.index_select(0, index=index), x[index])
+    assert_close(torch.cat([postponed, x]), torch.cat([x, x]))
 
 
 def test_data_of_the_wrong_length_is_refused():

@@ -38,6 +38,9 @@ _guards: Any = torch._C._dynamo.guards
 empty_strided_cpu = _guards._empty_strided_cpu
 """`(shape, strides, dtype)`: how Inductor allocates, in a third of the time of `new_empty`."""
 
+reshaped_for_good: Callable[[Tensor, Sequence[int]], Tensor] = torch.ops.aten._unsafe_view.default
+"""`view` of a tensor that nothing else will use. Its result has none of the limits of a view."""
+
 
 def in_dispatch_mode() -> bool:
     """Whether something, such as `make_fx` or a FLOP counter, watches every operator."""
@@ -74,6 +77,11 @@ def is_read_by_a_tool() -> bool:
 def is_watched() -> bool:
     """Whether calls are traced, or a blind transform is active."""
     return is_traced() or is_jit_tracing() or _is_transformed() or forward_ad._current_level >= 0
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether something, such as a non-reentrant checkpoint, handles what autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def direct_apply(function: Any) -> Callable[..., Any]:

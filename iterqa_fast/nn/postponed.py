@@ -1,0 +1,57 @@
+"""Fuses two steps inside one of torch's packing functions.
+
+For a batch that is not sorted, `pack_padded_sequence` sorts it and then packs it, and
+`pad_packed_sequence` pads it and then unsorts it. Nobody else sees the padded tensor between the
+two steps. So the first step can return a `Postponed`, and the second can do both in one copy.
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+from ..ops._dispatch import compat
+
+
+@dataclass
+class Postponed:
+    """Stands for `make()`. Any use but `next_step(self, ...)` gets that tensor.
+
+    `both_steps` takes the next step's other arguments. It may return None, to decline them.
+    """
+
+    make: Callable[[], Tensor]
+    next_step: Callable[..., Any]
+    both_steps: Callable[..., Any]
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        first = args[0] if args and not kwargs else None
+        is_awaited = isinstance(first, cls) and func is first.next_step
+        if is_awaited and (result := args[0].both_steps(*args[1:])) is not None:
+            return result
+        args, kwargs = compat.tree_map_only(cls, lambda x: x.make(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if (method := getattr(Tensor, name)) is not self.next_step:
+            return getattr(self.make(), name)
+        return lambda *args, **kwargs: self.__torch_function__(method, (), (self, *args), kwargs)
+
+
+def frame_of(function: Callable[..., Any]) -> FrameType | None:
+    """That of the function, if it has called into this package and its steps may be fused.
+
+    Under a checkpoint they may not: its second pass could take the other way, and save otherwise.
+    """
+    if compat.is_watched() or compat.has_saved_tensor_hooks():
+        return None
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return frame if frame and frame.f_code is function.__code__ else None
