@@ -199,37 +199,37 @@ IQ_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
   return rows[0];
 }
 
-// 2^x = scale * (1 + fraction), to a relative error of 2e-7. Zero below 2^-126.5; NaN stays NaN.
-struct PowerOfTwo {
-  Vec scale, fraction;
+// e^(k x) = scale * (1 + r * slope), to a relative error of 2e-7. Zero below 2^-126.5; NaN stays
+// NaN.
+template <int K>
+struct Exponential {
+  Vec scale, r, slope;
 
-  IQ_INLINE explicit PowerOfTwo(Vec x) {
-    x = min(splat(126), max(splat(-127), x));
-    // Adding 1.5 * 2^23 rounds x, and leaves it in the low bits with the exponent's bias.
+  IQ_INLINE explicit Exponential(Vec x) {
+    // x is clamped before it is scaled, so that the scaling fuses with both additions.
+    constexpr float factor = K * 1.44269504f, low = -127 / factor, high = 126 / factor;
+    x = min(splat(std::max(low, high)), max(splat(std::min(low, high)), x));
+    // Adding 1.5 * 2^23 rounds the power of two, and leaves it in the low bits with the exponent's
+    // bias.
     constexpr float rounder = 12582912.0f + 127;
-    const Vec shifted = x + rounder;
-    const Vec r = x - (shifted - rounder);
+    const Vec shifted = x * factor + rounder;
+    r = x * factor - (shifted - rounder);
     scale = Vec(IntVec(shifted) << 23);
     // A minimax fit of (2^r - 1) / r over [-1/2, 1/2].
-    fraction =
-        r * (0.693147144f +
-             r * (0.240223513f + r * (0.0555050021f + r * (0.00966624576f + r * 0.00133335388f))));
+    slope = 0.693147144f +
+            r * (0.240223513f + r * (0.0555050021f + r * (0.00966624576f + r * 0.00133335388f)));
   }
+
+  IQ_INLINE Vec value() const { return scale * (1 + r * slope); }
 };
 
-constexpr float kLog2E = 1.44269504f;
-
-IQ_INLINE Vec exp(Vec x) {
-  const PowerOfTwo e(x * kLog2E);
-  return e.scale + e.scale * e.fraction;
-}
-
-IQ_INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp(-x)); }
+IQ_INLINE Vec exp(Vec x) { return Exponential<1>(x).value(); }
+IQ_INLINE Vec sigmoid(Vec x) { return 1 / (1 + Exponential<-1>(x).value()); }
 
 // Through e^2x - 1, which keeps its relative accuracy near zero.
 IQ_INLINE Vec tanh(Vec x) {
-  const PowerOfTwo e(x * (2 * kLog2E));
-  const Vec minus_one = (e.scale - 1) + e.scale * e.fraction;
+  const Exponential<2> e(x);
+  const Vec minus_one = (e.scale - 1) + (e.scale * e.r) * e.slope;
   return minus_one / (minus_one + 2);
 }
 
