@@ -80,7 +80,9 @@ def under_autocast(contender: str, size: Size) -> Case:
 
 
 def autocast_cases(depth: str) -> list[Any]:
-    return [] if ON_GPU else cases([AUTOCAST], lambda size: ["autocast", "float32", "two calls"])
+    """torch's LSTM fails under autocast on a processor for which oneDNN has no bfloat16."""
+    stock = ["two calls"] * torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return [] if ON_GPU else cases([AUTOCAST], lambda size: ["autocast", "float32", *stock])
 
 
 @pytest.mark.sweep(of=autocast_cases)

@@ -46,6 +46,14 @@ def test_a_peer_computes_what_we_do(build, peer):
     assert check(harness.Work("work", build, peer), peer).pedantic.called
 
 
+@pytest.mark.skipif(harness.ON_GPU, reason="autocast is timed on a CPU alone")
+def test_every_contender_under_autocast_runs_on_this_processor():
+    work = harness.Work("work", test_recurrence.under_autocast, "float32", ["autocast"], 2e-2)
+    contenders = {case.values[1] for case in test_recurrence.autocast_cases("quick")}
+    assert {"autocast", "float32"} <= contenders
+    assert all(check(work, name).pedantic.called for name in contenders)
+
+
 @pytest.mark.parametrize("name", models.NAMES)
 def test_each_model_equals_its_stock_twin(name):
     work = harness.Work("step", test_steps.step, "two calls", ["ours"])
