@@ -199,8 +199,7 @@ IQ_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
   return rows[0];
 }
 
-// e^(k x) = scale * (1 + r * slope), to a relative error of 2e-7. Zero below 2^-126.5; NaN stays
-// NaN.
+// e^(K x) = scale * (1 + r * slope). Zero below 2^-126.5; NaN stays NaN.
 template <int K>
 struct Exponential {
   Vec scale, r, slope;
@@ -215,7 +214,7 @@ struct Exponential {
     const Vec shifted = x * factor + rounder;
     r = x * factor - (shifted - rounder);
     scale = Vec(IntVec(shifted) << 23);
-    // A minimax fit of (2^r - 1) / r over [-1/2, 1/2].
+    // A minimax fit of (2^r - 1) / r over [-1/2, 1/2]. It gives 2^r to a relative error of 2e-7.
     slope = 0.693147144f +
             r * (0.240223513f + r * (0.0555050021f + r * (0.00966624576f + r * 0.00133335388f)));
   }

@@ -67,6 +67,10 @@ def packed(
     """`torch._pack_padded_sequence` of x's examples in that order: the data and the batch sizes."""
     if not _is_trained_batch(x):
         return None
+    # torch packs a transposed batch where it lies. But a checkpoint's two passes must agree, and
+    # its second may see other strides.
+    if order is None and not (x.is_contiguous() or compat.has_saved_tensor_hooks()):
+        return None
     batch, steps = x.shape[:2] if batch_first else x.shape[1::-1]
     values = _integers(lengths, batch)
     if not values or values != sorted(values, reverse=True) or values[-1] < 1 or values[0] > steps:
@@ -74,7 +78,5 @@ def packed(
     real = length_mask(lengths, values[0]).T
     t, b = real.nonzero().unbind(1)
     b = b if order is None else order[b]
-    if x.stride(0) < x.stride(1):  # so that a transposed batch is flattened without a copy
-        x, batch_first = x.transpose(0, 1), not batch_first
     rows = b * steps + t if batch_first else t * batch + b
     return _DistinctSlices.apply(x.flatten(0, 1), 0, rows), real.sum(1)

@@ -24,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 from ..ops._dispatch import compat
 from ..ops.dropout import drop
 from . import packing
+from .postponed import Postponed
 
 # Reentrant checkpoints, other libraries' too, are autograd functions.
 _MAY_RECOMPUTE = ("torch.utils.checkpoint", "torch.autograd.function")
@@ -40,6 +41,8 @@ class _DropoutMode(TorchFunctionMode):
     ) -> Any:
         if func is nn.functional.dropout and kwargs["training"] and _is_the_modules_own():
             return drop(args[0], kwargs["p"], kwargs["inplace"])
+        if Postponed in types:  # before any other mode sees it
+            return Postponed.__torch_function__(func, types, args, kwargs)
         if (quicker := _PACKING.get(func)) and len(args) == 3 and not kwargs:
             may_replace = not compat.is_watched() and _is_the_modules_own()
             if may_replace and (result := quicker(*args)) is not None:

@@ -230,9 +230,32 @@ def test_sorting_adds_no_step_to_packing(view, batch_first):
     batch, steps = x.shape[:2] if batch_first else x.shape[1::-1]
     lengths = torch.tensor([2, 4, 1, 4, 3])[:batch].clamp(max=steps)
     got, want = model(pack, x, lengths), pack(x, lengths)
-    assert_close(*((y, torch.autograd.grad(y, leaf, y.cos())) for y in (got, want)), rtol=0, atol=0)
-    in_order = model(pack_padded_sequence, x, lengths.sort(descending=True)[0], batch_first)
-    assert backward_steps(got) == backward_steps(in_order.data)
+    results = [(y, torch.autograd.grad(y, x, y.cos())) for y in (got, want)]
+    assert_close(*results, rtol=0, atol=0, check_stride=True)
+    assert backward_steps(got) == backward_steps(x.flatten(0, 1)) + 1
+
+
+@pytest.mark.parametrize("enforce_sorted", [True, False])
+def test_a_checkpoints_second_pass_may_pack_a_batch_with_other_strides(enforce_sorted):
+    def pack(x):
+        return pack_padded_sequence(x, [5, 3, 3, 1], enforce_sorted=enforce_sorted).data.sin()
+
+    x, model = torch.randn(4, 6, 3, requires_grad=True).transpose(0, 1), taken_over(Calls())
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().contiguous(), lambda t: t):
+        got = checkpoint(model, pack, x, use_reentrant=False)
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in (got, pack(x))))
+
+
+def test_a_users_mode_sees_only_tensors_while_a_batch_is_packed():
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.update(type(x) for x in args)
+            return func(*args, **(kwargs or {}))
+
+    x, model, seen = torch.randn(3, 4, 2, requires_grad=True), taken_over(Calls()), set()
+    with Recorder():
+        model(pack_padded_sequence, x, [2, 4, 1], True, False)
+    assert {kind for kind in seen if hasattr(kind, "__torch_function__")} == {torch.Tensor}
 
 
 def test_an_unusual_index_or_length_is_left_to_torch():
