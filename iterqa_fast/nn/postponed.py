@@ -31,10 +31,10 @@ class Postponed:
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        first = args[0] if args and not kwargs else None
-        is_awaited = isinstance(first, cls) and func is first.next_step
-        if is_awaited and (result := args[0].both_steps(*args[1:])) is not None:
-            return result
+        if args and not kwargs and isinstance(args[0], cls) and func is args[0].next_step:
+            result = args[0].both_steps(*args[1:])
+            if result is not None:
+                return result
         args, kwargs = compat.tree_map_only(cls, lambda x: x.make(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
