@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..ops._dispatch.checks import readable
+from ..ops._dispatch.checks import as_array, readable
 from ..ops.embed import Texts
 from . import matches
 from .config import Config
@@ -30,7 +30,7 @@ class CharacterEncoder(nn.Module):
         """
         if fixed_shapes or not readable(spellings):
             return self._encode(spellings)
-        as_bytes = spellings.numpy().view(f"S{spellings.shape[1]}")[:, 0]
+        as_bytes = as_array(spellings).view(f"S{spellings.shape[1]}")[:, 0]
         _, firsts, copies = np.unique(as_bytes, return_index=True, return_inverse=True)
         return self._encode(spellings[firsts]).index_select(0, torch.from_numpy(copies))
 

@@ -53,8 +53,7 @@ class DropIn(StandIn, Scriptable):
         if not torch.compiler.is_compiling() and compat.frame_compiler():
             # `torch.compile` leaves recurrent modules out of its graphs, but not what they call.
             return _uncompiled_forward(self, input, hx, lengths=lengths)
-        for_a_tool = lengths is None and self._has_stock_weights and compat.is_read_by_a_tool()
-        if for_a_tool and backends.is_auto():
+        if lengths is None and self._has_stock_weights and self._is_left_to_torch(input):
             backends.record(self._cell.name, "stock")
             return super().forward(input, hx)
         output: Any
@@ -76,6 +75,17 @@ class DropIn(StandIn, Scriptable):
         else:
             raise ValueError(f"input must be 2D or 3D; got {input.dim()}D, {list(input.shape)}")
         return output, stock.as_torch_takes_it(state)
+
+    def _is_left_to_torch(self, input: Any) -> bool:
+        """Under a tool or a transform, a call that the stock layer could take is wholly its own."""
+        if compat.is_read_by_a_tool():
+            return backends.is_auto()
+        if not (compat.is_transformed() and backends.is_auto()):
+            return False
+        reason = f"no kernel runs under {compat.blind_transform()}"
+        x = input.data if isinstance(input, PackedSequence) else input
+        backends.fall_back(self._cell.name, "stock", reason, x.device)
+        return True
 
     def _forward_padded(
         self, x: Tensor, initial: State | None, lengths: Integers | None
@@ -128,7 +138,7 @@ class DropIn(StandIn, Scriptable):
             own = weights[k * directions : (k + 1) * directions]
             return recurrence(cell, x, at, own, state, dtype=dtype)
 
-        if backend == "reference" and backends.is_auto():  # for an exporter
+        if backend == "reference" and backends.is_auto():  # for an exporter or a transform
             with backends.use_backend(backend):
                 return self._stacked(layer, x, initial)
         return self._stacked(layer, x, initial)
@@ -164,7 +174,7 @@ class DropIn(StandIn, Scriptable):
     ) -> str:
         cell, hidden = self._cell, self.hidden_size
         if self.proj_size:
-            backends.fall_back(cell.name, PROJECTION_REFUSAL, x.device)
+            backends.fall_back(cell.name, "stock", PROJECTION_REFUSAL, x.device)
             return "stock"
         if backends.is_auto():
             if at.lengths is not None and compat.is_read_by_a_tool() and compat.in_onnx_export():
@@ -174,7 +184,7 @@ class DropIn(StandIn, Scriptable):
             stock_wins = self._stock_wins.get((x.device.type, trains)) if self._stock_wins else None
             if stock_wins is None and dtype == torch.float32:
                 stock_wins = crossover.stock_is_faster(cell, x.device, hidden, at, dense, trains)
-            if stock_wins:
+            if stock_wins and not compat.is_transformed():
                 return "stock"
         return choose(cell, x, dtype, hidden, at, weights, initial)
 

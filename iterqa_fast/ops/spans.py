@@ -18,6 +18,7 @@ from ..reference import spans as reference
 from ._dispatch import backends, gate
 from ._dispatch.checks import (
     Integers,
+    as_array,
     as_integers,
     as_mask,
     cast,
@@ -98,7 +99,7 @@ def _full(mask: Tensor | None, logits: SpanLogits) -> Tensor:
 
 def _check_gold(name: str, gold: Tensor, starts: Tensor, steps: int, mask: Tensor | None) -> None:
     """An example that is ignored, or all padding, may name any position."""
-    real = mask.numpy() if mask is not None and readable(mask) else None
+    real = as_array(mask) if mask is not None and readable(mask) else None
     for b, (position, start) in enumerate(zip(gold.tolist(), starts.tolist())):
         if start == IGNORED or (0 <= position < steps and (real is None or real[b, position])):
             continue

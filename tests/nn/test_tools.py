@@ -271,3 +271,10 @@ def test_compiling_a_model_that_packs_adds_no_warning(cell):
     assert_close(got, want)
     assert our_warnings <= stock_warnings
     assert used == {cell: {"cpu"}}
+
+
+@pytest.mark.parametrize("kind", [Dense, Packing])
+def test_functionalize(cell, kind):
+    (stock, ours), batch = pair(kind, cell), inputs(kind)
+    with warnings.catch_warnings(action="ignore", category=iq.ops.FallbackWarning):
+        assert_close(torch.func.functionalize(ours)(*batch), stock(*batch))

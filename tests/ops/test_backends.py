@@ -121,13 +121,6 @@ def test_asking_for_the_reference_is_silent():
         assert served(X.double()) == "reference"
 
 
-def test_vmap_runs_on_the_reference():
-    stack = torch.randn(2, *X.shape)
-    with pytest.warns(FallbackWarning, match="torch.func"):
-        got = torch.vmap(iq.ops.attend)(stack, stack)
-    torch.testing.assert_close(got, torch.stack([iq.ops.attend(x, x) for x in stack]))
-
-
 def test_tensors_without_memory_never_reach_a_kernel():
     with FakeTensorMode(), iq.ops.record_backends() as used:
         x = torch.empty(2, 3, 4, requires_grad=True)

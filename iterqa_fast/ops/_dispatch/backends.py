@@ -162,14 +162,14 @@ def _warn_once(cause: tuple[object, ...], message: str) -> None:
         warnings.warn(message, FallbackWarning, stacklevel=3)
 
 
-def _announce(op: str, reason: str, device: torch.device, *sizes: int) -> None:
+def _announce(op: str, plain: str, reason: str, device: torch.device, *sizes: int) -> None:
     """Warn once for each cause and layer width, though a reason may name each batch's length."""
     if _FAULTY in reason:  # that had a warning of its own
         return
-    cause = (op, device.type, re.sub(r"\b\d+", "", reason), *sizes[:1])
+    cause = (op, plain, device.type, re.sub(r"\b\d+", "", reason), *sizes[:1])
     stock = "cuDNN" if device.type == "cuda" else f"torch's own {op.upper()}"
-    plain = stock if op in _RECURRENCES else "the plain reference"
-    _warn_once(cause, f"{op} falls back to {plain} ({reason})")
+    other = stock if plain == "stock" else "the plain reference"
+    _warn_once(cause, f"{op} falls back to {other} ({reason})")
 
 
 def _requested(in_block: str | None) -> str:
@@ -183,17 +183,19 @@ def _refused(backend: str, op: str, reason: str) -> _RefusedError:
     )
 
 
-def fall_back(op: str, reason: str, device: torch.device) -> None:
-    """For a call that no back end can serve: warn under "auto", and raise under a named one."""
+def fall_back(op: str, plain: str, reason: str, device: torch.device) -> None:
+    """For a call that goes to "stock" or "reference": warn under "auto", or raise under a name."""
     requested = _requested(_state.requested)
     if requested == "auto":
-        _announce(op, reason, device)
+        _announce(op, plain, reason, device)
     elif requested != "reference":
         raise _refused(requested, op, reason)
 
 
 def _plain(op: str) -> str:
-    return "stock" if op in (*_RECURRENCES, "dropout") else "reference"
+    """torch's recurrences lack `vmap` and forward mode, and their packs defeat every transform."""
+    has_stock = op == "dropout" or (op in _RECURRENCES and not compat.is_transformed())
+    return "stock" if has_stock else "reference"
 
 
 @compat.constant_when_compiled
@@ -213,7 +215,7 @@ def _resolve(
 
     backend, reason = preferred(op, device, dtype, *sizes)
     if reason and op not in _OPTIONAL:
-        _announce(op, reason, device, *sizes)
+        _announce(op, _plain(op), reason, device, *sizes)
     return backend or _plain(op)
 
 
@@ -275,6 +277,6 @@ def choose(
     backend = _resolve(_state.requested, op, device, dtype, *[operator.index(n) for n in sizes])
     if backend in _DTYPES and not compat.is_traced() and (reason := gate.obstacle(tensors)):
         if op not in _OPTIONAL:
-            fall_back(op, reason, device)
+            fall_back(op, _plain(op), reason, device)
         return _plain(op)
     return backend

@@ -124,7 +124,17 @@ def readable(tensor: Tensor) -> bool:
     """Whether looking at the values neither waits for a device nor spoils a recorded graph."""
     if not tensor.is_cpu or compat.is_traced() or compat.is_jit_tracing():
         return False
+    if compat.hides_its_values(tensor):
+        return False
     return type(tensor) is Tensor or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """The values of a `readable` tensor. Under a transform, `numpy()` refuses every tensor."""
+    if not compat.is_transformed():
+        return tensor.numpy()
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return np.array(tensor.tolist(), dtype).reshape(tensor.shape)
 
 
 def as_lengths(

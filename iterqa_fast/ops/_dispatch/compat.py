@@ -28,7 +28,8 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing
-_is_transformed = torch._C._are_functorch_transforms_active
+_in_torch_func = torch._C._are_functorch_transforms_active
+_functorch = torch._C._functorch
 
 raw_variable = os.environ._data.get  # type: ignore[attr-defined]
 """`os.environb.get`, which costs an exception for every variable that is not set."""
@@ -52,11 +53,23 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or in_dispatch_mode()
 
 
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode autograd is active."""
+    return _in_torch_func() or forward_ad._current_level >= 0
+
+
+def hides_its_values(tensor: Tensor) -> bool:
+    """Whether `vmap` or `functionalize` wraps a tensor. Other transforms let `tolist` through."""
+    while _functorch.is_gradtrackingtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return _functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def blind_transform() -> str | None:
     """The active transform, if any, that cannot use a kernel even as an operator."""
     if torch._C._is_tracing():
         return "torch.jit.trace"
-    if torch._C._are_functorch_transforms_active():
+    if _in_torch_func():
         return "a torch.func transform"
     if forward_ad._current_level >= 0:
         return "forward-mode autograd"
@@ -76,7 +89,7 @@ def is_read_by_a_tool() -> bool:
 
 def is_watched() -> bool:
     """Whether calls are traced, or a blind transform is active."""
-    return is_traced() or is_jit_tracing() or _is_transformed() or forward_ad._current_level >= 0
+    return is_traced() or is_jit_tracing() or is_transformed()
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 from iterqa_kernels.contract import Layout
 
 from ...reference.masking import length_mask
-from .checks import Integers, as_mask, counted_lengths, moved
+from .checks import Integers, as_array, as_mask, counted_lengths, moved
 
 
 def grid(
@@ -46,7 +46,7 @@ def packed(batch_sizes: Tensor, rows: int, device: torch.device) -> Layout:
     """The rows of a PackedSequence, in its sorted order. Costs one upload."""
     if batch_sizes.dtype != torch.int64:
         raise TypeError(f"batch_sizes must be int64; got {batch_sizes.dtype}")
-    sizes = batch_sizes.numpy()
+    sizes = as_array(batch_sizes)
     if sizes.ndim != 1 or not len(sizes) or sizes[-1] < 0 or (sizes[1:] > sizes[:-1]).any():
         raise ValueError(f"batch_sizes must be positive and never grow; got {batch_sizes}")
     if sizes.sum() != rows:
