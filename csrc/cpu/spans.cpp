@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <tuple>
 #include <vector>
@@ -13,32 +14,47 @@ namespace {
 
 constexpr float kImpossible = -std::numeric_limits<float>::infinity();
 
-// An example's start and end logits, with -inf at padding and up to the end of the last vector.
+int64_t without_trailing_zeros(const uint8_t* bytes, int64_t size) {
+  constexpr uint8_t kZeros[8] = {};
+  while (size >= 8 && std::memcmp(bytes + size - 8, kZeros, 8) == 0) size -= 8;
+  while (size && !bytes[size - 1]) --size;
+  return size;
+}
+
+// An example's start and end logits as far as its last real token, with -inf at padding. That goes
+// on for the rest of the last vector, and for one more.
 struct MaskedLogits : Matrix {
   const IqSpanLogits& logits;
   const IqTensor& mask;
-  const int64_t steps = logits.start.cols, padded = ceil_div(steps, kLanes) * kLanes;
+  const int64_t steps = logits.start.cols;
+  int64_t extent = 0, padded = 0;  // `padded` rounds up to whole vectors
 
   MaskedLogits(const IqSpanLogits& logits, const IqTensor& mask)
-      : Matrix(2, logits.start.cols), logits(logits), mask(mask) {}
+      : Matrix(2, logits.start.cols + 2 * kLanes), logits(logits), mask(mask) {}
 
   bool is_real(int64_t b, int64_t t) const {
     return t >= 0 && t < steps && (!mask.data || row_of<uint8_t>(mask, b)[t]);
   }
 
-  void read(int64_t b) const {
-    const float *start = row_of(logits.start, b), *end = row_of(logits.end, b);
-    for (int64_t t = 0; t < padded; ++t) {
-      const bool real = is_real(b, t);
-      data[t] = real ? start[t] : kImpossible;
-      data[stride + t] = real ? end[t] : kImpossible;
+  void read(int64_t b) {
+    const uint8_t* const real = row_of<uint8_t>(mask, b);
+    extent = real ? without_trailing_zeros(real, steps) : steps;
+    padded = ceil_div(extent, kLanes) * kLanes;
+    const bool has_holes = real && std::memchr(real, 0, extent);
+    for (int side = 0; side < 2; ++side) {
+      float* const row = (*this)[side];
+      copy(row, row_of(side ? logits.end : logits.start, b), extent);
+      std::fill(row + extent, row + padded + kLanes, kImpossible);
+      for (int64_t t = 0; has_holes && t < extent; ++t) {
+        if (!real[t]) row[t] = kImpossible;
+      }
     }
   }
 };
 
 struct Loss {
   const IqSpanLoss& call;
-  const MaskedLogits logits{call.inputs, call.spec.mask};
+  MaskedLogits logits{call.inputs, call.spec.mask};
   const int64_t batch = call.inputs.start.rows;
 
   int64_t gold(int64_t b, int side) const {
@@ -64,10 +80,25 @@ struct Span {
   }
 };
 
+// Spans come in the order that breaks ties, so an equal score is no better.
+void offer(std::vector<Span>& heap, const Span& span) {
+  if (!(span.score > heap.front().score)) return;
+  std::pop_heap(heap.begin(), heap.end());
+  heap.back() = span;
+  std::push_heap(heap.begin(), heap.end());
+}
+
+// Lane i is the largest of the `window` values from i on. It passes over NaN.
+Vec sliding_max(const float* values, int64_t window) {
+  Vec top = splat(kImpossible);
+  for (int64_t k = 0; k < window; ++k) top = max(load(values + k), top);
+  return top;
+}
+
 }  // namespace
 
 void span_loss_forward(const IqSpanLoss& call) {
-  const Loss loss{call};
+  Loss loss{call};
   double total = 0;
   for (int64_t b = 0; b < loss.batch; ++b) {
     if (!loss.counts(b)) continue;
@@ -84,42 +115,41 @@ void span_loss_forward(const IqSpanLoss& call) {
 }
 
 void span_loss_backward(const IqSpanLoss& call) {
-  const Loss loss{call};
+  Loss loss{call};
   const Rows d_loss(call.d_outputs.loss);
   const float factor = d_loss ? *d_loss[0] / loss.divisor() : 0;
-  const int64_t steps = loss.logits.steps;
   for (int64_t b = 0; b < loss.batch; ++b) {
     loss.logits.read(b);
+    const int64_t extent = loss.counts(b) ? loss.logits.extent : 0;
     for (int side = 0; side < 2; ++side) {
       float* gradient = Rows(side ? call.d_inputs.end : call.d_inputs.start)[b];
       float* weights = loss.logits[side];
       if (!gradient) continue;
-      if (!loss.counts(b)) {
-        copy(gradient, nullptr, steps);
-        continue;
-      }
+      std::fill(gradient + extent, gradient + loss.logits.steps, 0.0f);
+      if (!extent) continue;
       softmax(weights, weights, loss.logits.padded);
       weights[loss.gold(b, side)] -= 1;
-      for (int64_t t = 0; t < steps; ++t) gradient[t] = factor * weights[t];
+      for (int64_t t = 0; t < extent; ++t) gradient[t] = factor * weights[t];
     }
   }
 }
 
 void best_spans_forward(const IqBestSpans& call) {
-  const MaskedLogits logits(call.inputs, call.spec.mask);
+  MaskedLogits logits(call.inputs, call.spec.mask);
   const float *starts = logits[0], *ends = logits[1];
+  const auto reach = [&](int64_t i) { return std::min(call.spec.max_len, logits.extent - i); };
   std::vector<Span> best;  // a heap with the worst on top
   for (int64_t b = 0; b < call.inputs.start.rows; ++b) {
     logits.read(b);
     best.assign(call.spec.top_k, {kImpossible, -1, -1});
-    for (int64_t i = 0; i < logits.steps; ++i) {
-      if (starts[i] == kImpossible) continue;
-      for (int64_t j = i; j < std::min(i + call.spec.max_len, logits.steps); ++j) {
-        // Spans come in the order that breaks ties, so an equal score is no better.
-        if (!(starts[i] + ends[j] > best.front().score)) continue;
-        std::pop_heap(best.begin(), best.end());
-        best.back() = {starts[i] + ends[j], i, j};
-        std::push_heap(best.begin(), best.end());
+    for (int64_t first = 0; first < logits.extent; first += kLanes) {
+      // Few starts can beat the spans so far, even with the best end in their reach.
+      const Vec bounds = load(starts + first) + sliding_max(ends + first, reach(first));
+      if (!(reduce_max(max(bounds, splat(kImpossible)))[0] > best.front().score)) continue;
+      for (int64_t i = first; i < first + kLanes; ++i) {
+        for (int64_t j = i; j < i + reach(i) && bounds[i - first] > best.front().score; ++j) {
+          offer(best, {starts[i] + ends[j], i, j});
+        }
       }
     }
     std::sort_heap(best.begin(), best.end());

@@ -67,47 +67,57 @@ def _admit_search_spec(spec: BestSpansSpec, logits: SpanLogits) -> BestSpansSpec
     return BestSpansSpec(_admit_mask(spec.mask, logits), int(max_len), int(spec.top_k))
 
 
+def _no_sizes(spec: object, logits: SpanLogits) -> tuple[()]:
+    return ()
+
+
 def _reference_loss(spec: SpanLossSpec, logits: SpanLogits) -> list[Tensor]:
     return [reference.span_loss(*logits, spec.starts, spec.ends, _full(spec.mask, logits))[None]]
 
 
 _LOSS = Parts(SpanLossSpec, SpanLogits, SpanLossOutputs, SpanLossSaved)
 _SEARCH = Parts(BestSpansSpec, SpanLogits, BestSpansOutputs, Nothing)
-_fused_loss = FusedOp(Passes("span_loss", _LOSS, _loss_forms, _admit_loss_spec, _reference_loss))
-_fused_search = FusedOp(Passes("best_spans", _SEARCH, _search_forms, _admit_search_spec, None))
+_fused_loss = FusedOp(
+    Passes("span_loss", _LOSS, _loss_forms, _admit_loss_spec, _reference_loss, sizes=_no_sizes)
+)
+_fused_search = FusedOp(
+    Passes("best_spans", _SEARCH, _search_forms, _admit_search_spec, None, sizes=_no_sizes)
+)
 
 
-def _prepare(
-    op: str, start_logits: Tensor, end_logits: Tensor, mask: Tensor | None
-) -> tuple[str, SpanLogits, Tensor | None]:
-    """The back end, and the logits and the mask as it takes them."""
+def _checked_mask(start_logits: Tensor, end_logits: Tensor, mask: Tensor | None) -> Tensor | None:
     check_tensor("start_logits", start_logits, ["B", "M"])
     check_tensor("end_logits", end_logits, start_logits.shape, start_logits)
-    mask = as_mask("mask", mask, start_logits)
-    dtype = torch.promote_types(start_logits.dtype, end_logits.dtype)
-    logits = (start_logits, end_logits)
-    backend = backends.choose(op, start_logits.device, dtype, tensors=(*logits, mask))
-    operands = (
-        cast(dtype, *logits) if backend == "reference" else kernel_operands(backend, dtype, logits)
-    )
-    return backend, SpanLogits(*operands), mask
+    return as_mask("mask", mask, start_logits)
+
+
+def _choose(op: str, start: Tensor, end: Tensor, mask: Tensor | None) -> tuple[str, SpanLogits]:
+    """The back end, and the logits as it takes them."""
+    dtype = torch.promote_types(start.dtype, end.dtype)
+    backend = backends.choose(op, start.device, dtype, tensors=(start, end, mask))
+    if backend == "reference":
+        return backend, SpanLogits(*cast(dtype, start, end))
+    return backend, SpanLogits(*kernel_operands(backend, dtype, (start, end)))
 
 
 def _full(mask: Tensor | None, logits: SpanLogits) -> Tensor:
     return torch.ones_like(logits.start, dtype=torch.bool) if mask is None else mask
 
 
-def _check_gold(name: str, gold: Tensor, starts: Tensor, steps: int, mask: Tensor | None) -> None:
+def _check_gold(starts: Tensor, ends: Tensor, steps: int, mask: Tensor | None) -> None:
     """An example that is ignored, or all padding, may name any position."""
     real = as_array(mask) if mask is not None and readable(mask) else None
-    for b, (position, start) in enumerate(zip(gold.tolist(), starts.tolist())):
-        if start == IGNORED or (0 <= position < steps and (real is None or real[b, position])):
-            continue
-        if steps and (real is None or real[b].any()):
-            raise ValueError(
-                f"{name} must be real positions below {steps}; got {name}[{b}] = {position}. "
-                f"A start of {IGNORED} leaves an example out"
-            )
+    is_real = (lambda _: True) if real is None else real.data.__getitem__  # quicker than numpy's
+    firsts = starts.tolist()
+    for name, gold in (("starts", firsts), ("ends", ends.tolist())):
+        for b, position in enumerate(gold):
+            if (0 <= position < steps and is_real((b, position))) or firsts[b] == IGNORED:
+                continue
+            if real is None or real[b].any():
+                raise ValueError(
+                    f"{name} must be real positions below {steps}; got {name}[{b}] = {position}. "
+                    f"A start of {IGNORED} leaves an example out"
+                )
 
 
 def span_loss(
@@ -123,13 +133,16 @@ def span_loss(
     is all padding, is left out of the mean. Any other gold position outside the mask raises on
     the host, and leaves its example out on a GPU.
     """
-    backend, logits, mask = _prepare("span_loss", start_logits, end_logits, mask)
+    mask = _checked_mask(start_logits, end_logits, mask)
     batch, steps = start_logits.shape
     starts, ends = as_integers("starts", starts, batch), as_integers("ends", ends, batch)
-    if readable(starts) and readable(ends):
-        _check_gold("starts", starts, starts, steps, mask)
-        _check_gold("ends", ends, starts, steps, mask)
+    if readable(starts) and readable(ends) and steps:
+        _check_gold(starts, ends, steps, mask)
     starts, ends = moved(starts, start_logits.device), moved(ends, start_logits.device)
+    if outputs := _fused_loss.shortcut((starts, ends, mask), (start_logits, end_logits)):
+        return outputs[0].view(())
+
+    backend, logits = _choose("span_loss", start_logits, end_logits, mask)
     if backend == "reference":
         backends.record("span_loss", backend)
         return reference.span_loss(*logits, starts, ends, _full(mask, logits))
@@ -151,13 +164,13 @@ def best_spans(
     spans, the rest are -1, -1 and -inf.
     """
     check_positive(max_len=max_len, top_k=top_k)
-    with torch.no_grad():
-        backend, logits, mask = _prepare("best_spans", start_logits, end_logits, mask)
-        logits = SpanLogits(logits.start.detach(), logits.end.detach())
-        max_len = min(max_len, max(start_logits.shape[1], 1))
+    mask = _checked_mask(start_logits, end_logits, mask)
+    start, end = start_logits.detach(), end_logits.detach()
+    spec = BestSpansSpec(mask, min(max_len, max(start.shape[1], 1)), top_k)
+    if not (outputs := _fused_search.shortcut(spec, (start, end))):
+        backend, logits = _choose("best_spans", start, end, mask)
         if backend == "reference":
             backends.record("best_spans", backend)
-            return reference.best_spans(*logits, _full(mask, logits), max_len, top_k)
-        spec = BestSpansSpec(mask, max_len, top_k)
-        (starts, ends, scores), _ = _fused_search(backend, spec, logits)
-        return starts, ends, scores
+            return reference.best_spans(*logits, _full(mask, logits), spec.max_len, top_k)
+        outputs, _ = _fused_search(backend, spec, logits)
+    return outputs[0], outputs[1], outputs[2]

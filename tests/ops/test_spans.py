@@ -114,3 +114,9 @@ def test_search_equals_brute_force_on_ties_caps_and_padding(target, tokens, max_
 def test_search_in_a_long_passage(target, steps, max_len):
     start, end = torch.randint(-200, 200, [2, steps]).float().tolist()
     search(target, start, end, [True] * steps, max_len, 3)
+
+
+def test_search_passes_over_nan_and_long_padding(target):
+    start, end = torch.randint(-200, 200, [2, 90]).float().tolist()
+    start[3] = start[32] = end[7] = end[16] = math.nan
+    search(target, start, end, [t < 49 and t != 20 for t in range(90)], 5, 40)
