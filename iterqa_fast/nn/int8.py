@@ -2,6 +2,7 @@
 
 from typing import ClassVar, Self
 
+import torch
 from torch import Tensor, nn
 
 from ..ops._dispatch.cells import Cell
@@ -31,6 +32,13 @@ class Int8(nn.Module):
         width = directions * self.hidden_size if layer else self.input_size
         if x.shape[-1] != width or not x.is_floating_point():
             check_tensor("the input", x, (*x.shape[:-1], width))
+        if torch.jit.is_tracing():
+            raise RuntimeError("torch.jit cannot trace a quantised layer; trace the float model")
+        if from_x.dtype != torch.int8:
+            raise TypeError(
+                f"a quantised layer's weights must stay int8; got {from_x.dtype}. "
+                "model.type() casts integers too, so use model.to()"
+            )
         if x.device != from_x.device:
             raise RuntimeError(
                 f"the input is on {x.device} but the weights are on {from_x.device}; "

@@ -109,6 +109,7 @@ def _convert(module: nn.Module, layers: list[Int8Layer]) -> None:
             delattr(module, name)
     if parametrize.is_parametrized(module):
         del module.parametrizations
+        compat.forget_weight_norm(module)
     if isinstance(module, nn.RNNBase):
         compat.forget_flat_weights(module)
     swap.unmark(module)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -101,7 +102,7 @@ def test_a_parametrized_weight_is_taken_at_its_value():
     layer.parametrizations.weight_hh_l0.original0.mul_(2)
     ours = quantized(layer)
     assert_near(ours(x), layer(x))
-    assert list(ours.state_dict()) == ["int8_ih_l0", "int8_hh_l0"]
+    assert list(pickle.loads(pickle.dumps(ours)).state_dict()) == ["int8_ih_l0", "int8_hh_l0"]
 
 
 def test_the_report_says_why_a_layer_is_left():
@@ -147,6 +148,15 @@ def test_a_weight_that_is_not_finite_leaves_the_whole_model_as_it_was():
 def test_bad_input(x, message):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         quantized(iq.nn.BiLSTM(6, 5))(x)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_and_a_cast_of_the_integers_are_refused():
+    layer, x = quantized(nn.GRU(6, 5)), torch.zeros(1, 2, 6)
+    with pytest.raises(RuntimeError, match="cannot trace a quantised layer"):
+        torch.jit.trace(layer, x)
+    with pytest.raises(TypeError, match="must stay int8"):
+        layer.type(torch.FloatTensor)(x)
 
 
 def test_a_buffer_of_another_size_never_reaches_the_kernel():

@@ -148,6 +148,14 @@ def forget_flat_weights(layer: torch.nn.RNNBase) -> None:
     layer._flat_weights_names, layer._flat_weights, layer._flat_weight_refs = [], [], []
 
 
+def forget_weight_norm(module: torch.nn.Module) -> None:
+    """Removes the hook that outlives that parametrization, and which cannot be pickled."""
+    hooks = module._load_state_dict_pre_hooks
+    for key, hook in list(hooks.items()):
+        if getattr(hook, "__name__", None) == "_weight_norm_compat_hook":
+            del hooks[key]
+
+
 def constant_when_compiled(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, which would import the whole compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
