@@ -93,12 +93,19 @@ class DropIn(StandIn, Scriptable):
         at = layout.padded("lengths", lengths, x, batch_first=self.batch_first)
         if lengths is None and at.steps == 0:
             raise RuntimeError(f"the sequence length must be at least 1; got input {list(x.shape)}")
+        if lengths is None and torch.is_grad_enabled() and self._stock_saves_a_copy(x):
+            x = x.clone(memory_format=torch.contiguous_format)  # so `x += layer(x)[0]` trains
         result = self._fused(x, at, initial, dense=lengths is None)
         if result is not None:
             return result
         if at.lengths is None:
             return self._stock(x, initial)
         return self._stock_with_lengths(x, initial, at.lengths)
+
+    def _stock_saves_a_copy(self, x: Tensor) -> bool:
+        """On a CPU, torch's backward pass keeps its input in time-major order."""
+        time_major = x.transpose(0, 1) if self.batch_first else x
+        return x.is_cpu and self._has_stock_weights and not time_major.is_contiguous()
 
     def _forward_packed(self, pack: PackedSequence, hx: Any) -> tuple[PackedSequence, State]:
         x, batch_sizes, order, inverse = pack

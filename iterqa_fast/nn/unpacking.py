@@ -47,21 +47,22 @@ def _pad(
     real = length_mask(batch_sizes, batch)  # [steps, batch]
     t, b = real.nonzero().unbind(1)
 
-    def scattered(places: Tensor) -> Tensor:
+    def scattered(places: Tensor, *outer: int) -> Tensor:
         rows = data.new_full((steps * batch, *data.shape[1:]), padding_value)
-        return rows.index_copy_(0, moved(places, data.device), data)
+        rows.index_copy_(0, moved(places, data.device), data)
+        return compat.reshaped_for_good(rows, (*outer, *data.shape[1:]))
 
     def in_sorted_order() -> Tensor:
-        padded = scattered(t * batch + b).unflatten(0, (steps, batch))
+        padded = scattered(t * batch + b, steps, batch)
         return padded.transpose(0, 1) if batch_first else padded
 
     def unsorted(dim: int, index: Tensor) -> Tensor | None:
         if dim != (0 if batch_first else 1) or not is_order(index, batch):
             return None
         own = index.argsort()[b]
-        rows = scattered(own * steps + t if batch_first else t * batch + own)
-        outer = (batch, steps) if batch_first else (steps, batch)
-        return compat.reshaped_for_good(rows, (*outer, *data.shape[1:]))
+        if batch_first:
+            return scattered(own * steps + t, batch, steps)
+        return scattered(t * batch + own, steps, batch)
 
     frame = frame_of(pad_packed_sequence)
     if frame and frame.f_locals["sequence"].unsorted_indices is not None:

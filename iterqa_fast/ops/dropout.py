@@ -31,8 +31,8 @@ def _new_mask(x: Tensor, rate: float, owners: Tensor | None = None) -> _Mask:
     """The seed comes from torch's generator, which `manual_seed` and checkpointing control."""
     order = list(range(x.dim()))
     if not x.is_contiguous():
-        sizes, strides = x.shape, x.stride()
-        order.sort(key=lambda dim: (sizes[dim] > 1 and strides[dim] > 0, -strides[dim]))
+        sizes, strides = x.shape, torch.empty_like(x, device="meta").stride()  # as torch's result
+        order.sort(key=lambda dim: (sizes[dim] > 1, -strides[dim]))
     return _Mask(float(rate), x.new_empty(1, dtype=torch.int64).random_(), owners, order)
 
 

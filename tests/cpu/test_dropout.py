@@ -101,6 +101,13 @@ def test_a_dense_tensor_is_read_where_it_lies_and_keeps_its_strides(layout, monk
     assert [(c.x.data_ptr(), c.y.data_ptr()) for c in calls] == [(x.data_ptr(), y.data_ptr())]
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
+@pytest.mark.parametrize("shape", [(1, 3, 4), (2, 1, 4), (2, 3, 1), (1, 1, 4)])
+def test_an_expanded_tensor_gets_torchs_strides(shape, order):
+    x = torch.randn(shape).expand(2, 3, 4).permute(order)
+    assert iq.ops.dropout(x, 0.5).stride() == torch.nn.functional.dropout(x).stride()
+
+
 def test_the_input_and_the_output_may_change_in_place():
     leaf = torch.ones(4, 50, requires_grad=True)
     x = leaf.clone().T

@@ -184,6 +184,18 @@ def test_a_dense_batch_of_zero(cell):
     assert_close(got, outcome(call, stock, torch.randn(2, 0, 4)))
 
 
+def test_batch_first_input_may_take_a_residual_in_place(cell):
+    def use(layer, x):
+        x = x.tanh() * 2
+        x += layer(x)[0]
+        return x
+
+    stock, ours = twins(4, 4, cell=cell, batch_first=True)
+    x = torch.randn(2, 5, 4)
+    with iq.use_backend("cpu"):
+        assert_close(outcome(use, ours, x), outcome(use, stock, x))
+
+
 def test_results_can_be_viewed_overwritten_and_detached_in_place():
     def use(lstm, x):
         y, (h, c) = lstm(x)

@@ -63,7 +63,8 @@ def test_the_backward_pass_does_not_grow_with_the_distinct_lengths():
 def test_unsorting_adds_no_step_and_gives_no_view():
     pack = our_pack()
     assert unpacking_steps(pack) == unpacking_steps(PackedSequence(pack.data, pack.batch_sizes))
-    assert not pad_packed_sequence(pack)[0].detach_().requires_grad
+    for each in (pack, PackedSequence(pack.data, pack.batch_sizes)):
+        assert not pad_packed_sequence(each)[0].detach_().requires_grad
 
 
 @pytest.mark.parametrize("index", [[0, 0, 2], [1], [2, 0, 1, 1]])
