@@ -81,7 +81,7 @@ def of_trial(layer: DropIn, trial: Trial) -> Forecast:
 
 def of_dropout(model: nn.Module) -> Forecast:
     """Its input is taken to be like the model's first weight."""
-    like = next(model.parameters(), torch.empty(0))
+    like = next(nn.Module.parameters(model), torch.empty(0))  # a model may override the method
     if like.is_cpu and backends.requested() == "reference":
         return Forecast("runs on the slow reference, which is the back end named")
     reason = backends.refusal("cpu", "dropout", like.device, like.dtype)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 @contextlib.contextmanager
 def preserved(model: nn.Module) -> Iterator[None]:
     """Keep the model's weights, gradients, buffers and mode, and the global random states."""
-    tensors = [*model.parameters(), *model.buffers()]
+    tensors = [*nn.Module.parameters(model), *model.buffers()]
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(gpus))

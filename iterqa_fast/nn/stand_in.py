@@ -47,8 +47,7 @@ class StandIn(nn.Module, metaclass=_StandInType):
             # FX keeps a layer whole only if it is from torch.nn, and cannot see through this one.
             return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
         if takeover.is_watching():
-            with compat.without_innermost_function_mode():
-                return super().__call__(*args, **kwargs)
+            return takeover.unwatched(super().__call__, args, kwargs)
         return super().__call__(*args, **kwargs)
 
 

@@ -159,7 +159,7 @@ def _take_over_dropout(modules: Modules, report: Report) -> None:
         elif type(module) is nn.Dropout:
             _swap(module, nn.Dropout)
             report.converted.append(name)
-        elif takeover.may_call_dropout(module):
+        elif takeover.needs_watching(module):
             original = type_before_parametrizations(module)
             replace_class(module, original, takeover.watching(original))
             report.functional_dropout.append(name)

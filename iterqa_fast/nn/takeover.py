@@ -13,6 +13,7 @@ inside a reentrant checkpoint, an inner one changes none of autograd's state.
 import copyreg
 import functools
 import sys
+from abc import ABCMeta
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -39,6 +40,8 @@ class _DropoutMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if torch.compiler.is_compiling():  # a compiled child of an eager parent
+            return func(*args, **(kwargs or {}))
         if func is nn.functional.dropout and kwargs["training"] and _is_the_modules_own():
             return drop(args[0], kwargs["p"], kwargs["inplace"])
         if Postponed in types:  # before any other mode sees it
@@ -62,10 +65,14 @@ def _watched(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return call(*args, **kwargs)
 
 
+def unwatched(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Steps out of the mode, which must be on."""
+    with compat.without_innermost_function_mode():
+        return call(*args, **kwargs)
+
+
 def _is_the_modules_own() -> bool:
     """Whether the stack leads to `_watched` through one module's call and no checkpoint."""
-    if torch.compiler.is_compiling():
-        return False
     frame: FrameType | None = sys._getframe()
     modules = 0
     while frame and modules < 2 and frame.f_globals.get("__name__") not in _MAY_RECOMPUTE:
@@ -80,31 +87,42 @@ def _gains(module: nn.Module) -> bool:
     """Whether the mode is worth its cost: in eager training, on a CPU."""
     if not module.training or compat.is_traced():
         return False
-    weight = next(module.parameters(), None)
+    weight = next(nn.Module.parameters(module), None)  # a model may override the method
     return weight is None or weight.is_cpu
 
 
-@functools.cache
-def watching(original: type[nn.Module]) -> type[nn.Module]:
-    """The subclass that takes over the `F.dropout` calls of a module of this class."""
+class _Watching(nn.Module):
+    """Goes before a module's own class among the bases of `watching`'s."""
 
-    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def __init_subclass__(cls) -> None:
+        """The owner's hook has seen its class once, and with that class's own keywords."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = super().__call__
         if _gains(self):
-            return _watched(functools.partial(original.__call__, self), args, kwargs)
-        return original.__call__(self, *args, **kwargs)
+            return _watched(call, args, kwargs)
+        return unwatched(call, args, kwargs) if is_watching() else call(*args, **kwargs)
 
-    def reduce(self: nn.Module, protocol: int) -> Any:
+    def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle cannot find the subclass by its name, which is the original's."""
-        reduced: Any = original.__reduce_ex__(self, max(protocol, 2))
+        reduced: Any = super().__reduce_ex__(max(protocol, 2))
         build, arguments, *rest = reduced
         if build is copyreg.__newobj__:  # type: ignore[attr-defined]
-            build, arguments = new_watching, (original, *arguments[1:])
+            build, arguments = new_watching, (class_before(self), *arguments[1:])
         return build, arguments, *rest
 
-    namespace = {"__call__": call, "__reduce_ex__": reduce, _ORIGINAL: original}
-    namespace |= {key: getattr(original, key) for key in ("__module__", "__qualname__", "__doc__")}
-    metaclass: Any = type(original)
-    return metaclass(original.__name__, (original,), namespace)
+
+@functools.cache
+def watching(original: type[nn.Module]) -> Any:
+    """The subclass that takes over the `F.dropout` calls of a module of this class.
+
+    Unlike a `StandIn`, it does not equal its original: the compiler would then take the owner's
+    `super().forward` for the same method again.
+    """
+    namespace = {key: getattr(original, key) for key in ("__module__", "__qualname__", "__doc__")}
+    parts = (original.__name__, (_Watching, original), namespace | {_ORIGINAL: original})
+    # Not the owner's metaclass's constructor, which may keep a registry.
+    return (ABCMeta if isinstance(original, ABCMeta) else type).__new__(type(original), *parts)
 
 
 def new_watching(original: Any, *arguments: Any) -> Any:
@@ -117,9 +135,15 @@ def class_before(module: nn.Module) -> Any:
     return getattr(type(module), _ORIGINAL, None)
 
 
-def may_call_dropout(module: nn.Module) -> bool:
-    """Whether the module has a forward pass of its owner's that is not yet watched."""
+def needs_watching(module: nn.Module) -> bool:
+    """Whether the module has a forward pass of its owner's that is not yet watched.
+
+    torch's encoder counts too, so that it leaves the mode when it is frozen. Any mode turns off its
+    fast path, which gives other values at padding.
+    """
     if isinstance(module, torch.jit.ScriptModule | fx.GraphModule) or class_before(module):
         return False
+    if isinstance(module, nn.TransformerEncoder):
+        return True
     home = getattr(type(module).forward, "__module__", None) or ""
     return home.partition(".")[0] not in ("torch", "iterqa_fast")

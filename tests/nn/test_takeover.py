@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from abc import ABCMeta
 
 import pytest
 import torch
@@ -195,6 +196,54 @@ def test_it_compiles_into_one_graph():
     outer = taken_over(nn.Sequential(model))
     compiled = torch.compile(lambda x: outer(x), fullgraph=True, backend="eager")
     assert set(compiled(torch.ones(200)).tolist()) == {0, 4}
+
+
+@pytest.mark.parametrize("drop", [nn.Dropout, lambda: lambda x: F.dropout(x)], ids=["nn", "F"])
+def test_a_compiled_child_of_an_eager_parent_is_one_graph(drop):
+    model = Calls()
+    model.child, model.drop = torch.compile(Calls(), fullgraph=True, backend="eager"), drop()
+    y = taken_over(model)(model.child, model.drop, torch.ones(200))
+    assert set(y.tolist()) == {0, 2}
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_frozen_transformer_keeps_its_fast_path():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    model = Calls()
+    model.encoder = nn.TransformerEncoder(layer, 1).eval().requires_grad_(False)
+    call = (model.encoder, torch.randn(2, 3, 8), None, torch.arange(3) >= torch.tensor([[3], [1]]))
+    want = model(*call)
+    assert not want[1, 1:].any()
+    assert_close(taken_over(model)(*call), want)
+
+
+@pytest.mark.parametrize("base", [type, ABCMeta])
+def test_the_owners_class_hooks_do_not_run_again(base):
+    class Registering(base):
+        def __new__(cls, name, *parts, **options):
+            seen.append(name)
+            return super().__new__(cls, name, *parts, **options)
+
+    seen = []
+
+    class Scaled(Calls, metaclass=Registering):
+        def __init_subclass__(cls, scale):
+            cls.scale = scale
+
+    class Half(Scaled, scale=0.5):
+        pass
+
+    model = taken_over(Half())
+    assert dropouts(model, F.dropout, torch.ones(9)) == {"cpu"}
+    assert (model.scale, seen, isinstance(model, Scaled)) == (0.5, ["Scaled", "Half"], True)
+
+
+def test_a_model_may_override_parameters():
+    class Listing(Block):
+        def parameters(self):
+            return list(super().parameters())
+
+    assert dropouts(taken_over(Listing()), torch.randn(5, 2, 6)) == {"cpu"}
 
 
 def test_the_option_is_not_a_rate():
