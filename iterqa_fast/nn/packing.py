@@ -29,6 +29,7 @@ class _DistinctSlices(torch.autograd.Function):
         return x.index_select(dim, index)
 
     @staticmethod
+    @compat.not_compiled_alone
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         (index,), dim = ctx.saved_tensors, ctx.dim
         if len(index) == ctx.shape[dim]:

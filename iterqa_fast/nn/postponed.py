@@ -28,6 +28,7 @@ class Postponed:
     both_steps: Callable[..., Any]
 
     @classmethod
+    @compat.not_compiled_alone
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -38,10 +39,14 @@ class Postponed:
         args, kwargs = compat.tree_map_only(cls, lambda x: x.make(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
+    @compat.not_compiled_alone
     def __getattr__(self, name: str) -> Any:
-        if (method := getattr(Tensor, name)) is not self.next_step:
-            return getattr(self.make(), name)
-        return lambda *args, **kwargs: self.__torch_function__(method, (), (self, *args), kwargs)
+        is_next = getattr(Tensor, name) is self.next_step
+        return self._take_next_step if is_next else getattr(self.make(), name)
+
+    @compat.not_compiled_alone
+    def _take_next_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__torch_function__(self.next_step, (), (self, *args), kwargs)
 
 
 def frame_of(function: Callable[..., Any]) -> FrameType | None:

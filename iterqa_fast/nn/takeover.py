@@ -37,6 +37,7 @@ _PACKING: dict[Any, Callable[..., Any]] = {
 
 
 class _DropoutMode(TorchFunctionMode):
+    @compat.not_compiled_alone
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -97,8 +98,12 @@ class _Watching(nn.Module):
     def __init_subclass__(cls) -> None:
         """The owner's hook has seen its class once, and with that class's own keywords."""
 
+    # Every class shares this code, and would share the compiler's small cache for it.
+    @functools.partial(compat.not_compiled_alone, nor_its_callees=False)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = super().__call__
+        if torch.compiler.is_compiling() or compat.frame_compiler():
+            return call(*args, **kwargs)
         if _gains(self):
             return _watched(call, args, kwargs)
         return unwatched(call, args, kwargs) if is_watching() else call(*args, **kwargs)

@@ -23,6 +23,7 @@ class BatchSizes(Tensor):
     """A PackedSequence's `batch_sizes`. Anything made from it, a copy or a pickle too, is plain."""
 
     @classmethod
+    @compat.not_compiled_alone
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

@@ -49,6 +49,7 @@ def _by_reference(x: Tensor, mask: _Mask) -> Tensor:
 
 class _HashedDropout(torch.autograd.Function):
     @staticmethod
+    @compat.not_compiled_alone
     def forward(ctx: Any, x: Tensor, mask: _Mask) -> Tensor:
         ctx.mask = mask
         y = torch.empty_permuted(x.shape, mask.order, dtype=torch.float32, device="cpu")
@@ -62,6 +63,7 @@ class _HashedDropout(torch.autograd.Function):
         return y.to(x.dtype)
 
     @staticmethod
+    @compat.not_compiled_alone
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
         """The same op, so that it can be differentiated again."""
         if compat.is_traced() or compat.blind_transform() or gate.obstacle(grads):

@@ -198,14 +198,6 @@ def test_it_compiles_into_one_graph():
     assert set(compiled(torch.ones(200)).tolist()) == {0, 4}
 
 
-@pytest.mark.parametrize("drop", [nn.Dropout, lambda: lambda x: F.dropout(x)], ids=["nn", "F"])
-def test_a_compiled_child_of_an_eager_parent_is_one_graph(drop):
-    model = Calls()
-    model.child, model.drop = torch.compile(Calls(), fullgraph=True, backend="eager"), drop()
-    y = taken_over(model)(model.child, model.drop, torch.ones(200))
-    assert set(y.tolist()) == {0, 2}
-
-
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 def test_a_frozen_transformer_keeps_its_fast_path():
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)

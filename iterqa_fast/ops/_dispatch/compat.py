@@ -152,13 +152,28 @@ def forget_weight_norm(module: torch.nn.Module) -> None:
     """Removes the hook that outlives that parametrization, and which cannot be pickled."""
     hooks = module._load_state_dict_pre_hooks
     for key, hook in list(hooks.items()):
-        if getattr(hook, "__name__", None) == "_weight_norm_compat_hook":
+        if getattr(getattr(hook, "hook", hook), "__name__", None) == "_weight_norm_compat_hook":
             del hooks[key]
 
 
 def constant_when_compiled(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, which would import the whole compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def not_compiled_alone(function: Function, *, nor_its_callees: bool = True) -> Function:
+    """Between graphs, the compiler takes up every function that eager code calls. Spare this one.
+
+    Whatever torch calls back needs this, or its results are silently wrong: a backward pass loses
+    its gradients, and a `__torch_function__` replays one `func`'s graph for the next. Unlike
+    `torch.compiler.disable`, it costs nothing, and the function can still be inlined in a graph.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    actions = frames._FrameAction
+    callees = actions.SKIP if nor_its_callees else actions.DEFAULT
+    strategy = frames._FrameExecStrategy(actions.SKIP, callees)
+    frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 

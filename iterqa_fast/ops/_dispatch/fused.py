@@ -50,6 +50,7 @@ def _eager_function(passes: Passes) -> Any:
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
+    @compat.not_compiled_alone
     def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
         plan, constants, watched = ctx.call
         tensors, needed = ctx.saved_tensors[watched:], ctx.needs_input_grad[1:]
@@ -100,6 +101,7 @@ class FusedOp:
         result = self._eager(None, flat_spec, inputs, False)
         return result and result[0]
 
+    @compat.not_compiled_alone
     def _eager(self, backend: str | None, flat_spec: Any, inputs: Any, save: bool) -> Any:
         passes = self._passes
         constants = passes.constants_of(flat_spec)

@@ -9,7 +9,7 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor
 
-from . import backends
+from . import backends, compat
 from .passes import Passes, Tensors
 from .plans import Plan, allocate
 
@@ -70,6 +70,7 @@ class Operators:
         passes, count = self._passes, self._passes.input_count
         return passes.unflattened(arguments[count:]), passes.parts.inputs(*arguments[:count])
 
+    @compat.not_compiled_alone
     def _forward(self, fake: bool, *flat: Any) -> Tensors:
         *arguments, save, backend = flat
         passes, (spec, inputs) = self._passes, self._unflatten(arguments)
@@ -79,6 +80,7 @@ class Operators:
         plan = _plan(passes, backend, spec, inputs, save)
         return tuple(plan.forward((*passes.split(spec)[1], *inputs)))
 
+    @compat.not_compiled_alone
     def _backward(self, fake: bool, *flat: Any) -> Tensors:
         *arguments, results, d_outputs, needed, backend = flat
         passes, (spec, inputs) = self._passes, self._unflatten(arguments)
@@ -101,6 +103,7 @@ class Operators:
         tensors = [value if isinstance(value, Tensor) else None for value in inputs]
         ctx.save_for_backward(*tensors, *self._passes.kept(outputs, saved))
 
+    @compat.not_compiled_alone
     def _differentiate(self, ctx: Any, *grads: Tensor | None) -> Tensors:
         passes, tensors = self._passes, ctx.saved_tensors
         flat = [value if t is None else t for value, t in zip(ctx.constants, tensors)]
