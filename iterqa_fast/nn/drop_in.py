@@ -141,7 +141,7 @@ class DropIn(StandIn, Scriptable):
             backends.record(cell.name, backend)
             return None
 
-        def layer(k: int, x: Tensor, state: State | None) -> tuple[Tensor, State]:
+        def layer(k: int, x: Tensor, state: Any) -> Any:  # the compiler cannot evaluate `State`
             own = weights[k * directions : (k + 1) * directions]
             return recurrence(cell, x, at, own, state, dtype=dtype)
 

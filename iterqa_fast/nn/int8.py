@@ -1,6 +1,6 @@
 """The layers that `iq.quantize` leaves in a model. They hold packed buffers and no parameters."""
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,8 @@ from .drop_in import DropIn
 from .gru import GRU, BiGRU
 from .lstm import LSTM, BiLSTM
 
+SIZES = "int8_sizes"
+
 
 def buffer_names(layer: int) -> tuple[str, str]:
     return f"int8_ih_l{layer}", f"int8_hh_l{layer}"
@@ -25,6 +27,20 @@ class Int8(nn.Module):
     _cell: ClassVar[Cell]
     input_size: int
     hidden_size: int
+
+    def _sizes(self) -> list[int]:
+        """The packed buffers' shapes are rounded up, and so do not show these."""
+        return [self._cell.blocks, self.input_size, self.hidden_size, getattr(self, "bias", True)]
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        stored, own = state.get(prefix + SIZES), [int(size) for size in self._sizes()]
+        if stored is None or stored.tolist() == own:
+            return super()._load_from_state_dict(state, prefix, *rest)
+        errors = rest[-1]
+        errors.append(
+            f"size mismatch for {prefix}{SIZES}: the checkpoint's layer has the gates, inputs, "
+            f"hidden units and bias {stored.tolist()}, but the model's has {own}."
+        )
 
     def _packed(self, layer: int, directions: int, x: Tensor) -> Int8Layer:
         """The layer's weights, if they can take x."""
@@ -53,7 +69,7 @@ class _Int8DropIn(Int8, DropIn):
     def _fused(
         self, x: Tensor, at: Layout, initial: State | None, *, dense: bool
     ) -> tuple[Tensor, State]:
-        def layer(k: int, x: Tensor, state: State | None) -> tuple[Tensor, State]:
+        def layer(k: int, x: Tensor, state: Any) -> Any:  # the compiler cannot evaluate `State`
             return int8_recurrence(self._packed(k, 1 + self.bidirectional, x), x, at, state)
 
         return self._stacked(layer, x, initial)

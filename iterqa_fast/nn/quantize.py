@@ -117,3 +117,5 @@ def _convert(module: nn.Module, layers: list[Int8Layer]) -> None:
     for k, layer in enumerate(layers):
         for name, strips in zip(int8.buffer_names(k), (layer.from_x, layer.from_h)):
             module.register_buffer(name, strips)
+    assert isinstance(module, int8.Int8)
+    module.register_buffer(int8.SIZES, torch.tensor(module._sizes(), device="cpu"))

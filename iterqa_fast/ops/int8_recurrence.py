@@ -148,6 +148,8 @@ class _WithoutBackward(torch.autograd.Function):
 
 
 def _in_graph(layer: Int8Layer, x: Tensor, layout: Layout, state: State | None, final: bool) -> Any:
+    if compat.is_transformed():
+        raise RuntimeError("a quantised layer has no derivatives; map it under torch.no_grad()")
     sources = (x, *(state or ()), torch.empty(0, requires_grad=True))
     return _WithoutBackward.apply((layer, x, layout, state, final), *sources)
 

@@ -79,6 +79,32 @@ def test_it_saves_and_loads(name):
         torch.testing.assert_close(loaded(x), model(x), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    "other",
+    [nn.LSTM(19, 12), nn.LSTM(20, 11), nn.GRU(20, 12), nn.LSTM(20, 12, bias=False)],
+    ids=str,
+)
+def test_weights_that_fill_as_many_bytes_do_not_load_into_another_layer(other):
+    layer, stored = quantized(other), quantized(nn.LSTM(20, 12)).state_dict()
+    before = copy.deepcopy(layer.state_dict())
+    assert [x.shape for x in stored.values()] == [x.shape for x in before.values()]
+    with pytest.raises(RuntimeError, match=r"size mismatch .* \[4, 20, 12, 1\]"):
+        layer.load_state_dict(stored, strict=False)
+    torch.testing.assert_close(layer.state_dict(), before)
+
+
+@pytest.mark.filterwarnings("ignore::iterqa_fast.ops.FallbackWarning", "ignore::DeprecationWarning")
+def test_it_is_exported_and_mapped_without_gradients():
+    layer, x = quantized(nn.GRU(6, 5)), torch.randn(2, 3, 6)
+    with pytest.raises(RuntimeError, match="no derivatives"):
+        torch.vmap(layer)(x)
+    with torch.no_grad():
+        want = layer(x[1])
+        assert_near(tuple(part[1] for part in torch.vmap(layer)(x)), want)
+        exported = torch.export.export(layer, (x[0],), strict=True).module()
+        torch.testing.assert_close(exported(x[1]), want)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("name", ["LSTM", "BiGRU"])
 def test_a_backward_pass_is_refused(name, compiled):
@@ -102,7 +128,8 @@ def test_a_parametrized_weight_is_taken_at_its_value():
     layer.parametrizations.weight_hh_l0.original0.mul_(2)
     ours = quantized(layer)
     assert_near(ours(x), layer(x))
-    assert list(pickle.loads(pickle.dumps(ours)).state_dict()) == ["int8_ih_l0", "int8_hh_l0"]
+    stored = pickle.loads(pickle.dumps(ours)).state_dict()
+    assert list(stored) == ["int8_ih_l0", "int8_hh_l0", "int8_sizes"]
 
 
 def test_the_report_says_why_a_layer_is_left():
