@@ -28,6 +28,7 @@ struct MaskedLogits : Matrix {
   const IqTensor& mask;
   const int64_t steps = logits.start.cols;
   int64_t extent = 0, padded = 0;  // `padded` rounds up to whole vectors
+  bool has_holes = false;
 
   MaskedLogits(const IqSpanLogits& logits, const IqTensor& mask)
       : Matrix(2, logits.start.cols + 2 * kLanes), logits(logits), mask(mask) {}
@@ -40,14 +41,18 @@ struct MaskedLogits : Matrix {
     const uint8_t* const real = row_of<uint8_t>(mask, b);
     extent = real ? without_trailing_zeros(real, steps) : steps;
     padded = ceil_div(extent, kLanes) * kLanes;
-    const bool has_holes = real && std::memchr(real, 0, extent);
+    has_holes = real && std::memchr(real, 0, extent);
     for (int side = 0; side < 2; ++side) {
       float* const row = (*this)[side];
       copy(row, row_of(side ? logits.end : logits.start, b), extent);
       std::fill(row + extent, row + padded + kLanes, kImpossible);
-      for (int64_t t = 0; has_holes && t < extent; ++t) {
-        if (!real[t]) row[t] = kImpossible;
-      }
+      fill_holes(row, b, kImpossible);
+    }
+  }
+
+  void fill_holes(float* row, int64_t b, float value) const {
+    for (int64_t t = 0; has_holes && t < extent; ++t) {
+      if (!is_real(b, t)) row[t] = value;
     }
   }
 };
@@ -130,6 +135,7 @@ void span_loss_backward(const IqSpanLoss& call) {
       softmax(weights, weights, loss.logits.padded);
       weights[loss.gold(b, side)] -= 1;
       for (int64_t t = 0; t < extent; ++t) gradient[t] = factor * weights[t];
+      loss.logits.fill_holes(gradient, b, 0);  // even in a row of NaN
     }
   }
 }

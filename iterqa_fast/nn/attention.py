@@ -30,7 +30,7 @@ class CoAttention(nn.Module):
     def __init__(self, *, scale: float = 1.0, second_level: bool = False) -> None:
         super().__init__()
         check_finite(scale=scale)
-        self.scale, self.second_level = scale, second_level
+        self.scale, self.second_level = float(scale), second_level
 
     def forward(
         self,

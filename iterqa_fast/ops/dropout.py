@@ -75,7 +75,8 @@ def _backend(x: Tensor, rate: float) -> str:
     """One of "cpu", "reference", and "stock", which is torch's dropout."""
     if compat.is_traced() or compat.blind_transform():
         return "stock"
-    if not (isinstance(x, Tensor) and x.is_cpu and x.is_floating_point() and 0 < rate < 1):
+    is_plain = type(x) in (Tensor, torch.nn.Parameter)  # torch's result keeps any other class
+    if not (is_plain and x.is_cpu and x.is_floating_point() and 0 < rate < 1):
         return "stock"
     if x.is_nested or gate.obstacle([x]) or not (x.dim() and x.numel()):
         return "stock"
@@ -105,7 +106,7 @@ def dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
         return x
     if not x.is_floating_point():
         raise TypeError(f"x must have a floating-point dtype; got {x.dtype}")
-    return drop(x, p)
+    return drop(x, float(p))
 
 
 def dropout_rows(x: Tensor, rate: float, owners: Tensor | None = None, batch: int = 0) -> Tensor:

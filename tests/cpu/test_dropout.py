@@ -1,5 +1,6 @@
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
@@ -106,6 +107,14 @@ def test_a_dense_tensor_is_read_where_it_lies_and_keeps_its_strides(layout, monk
 def test_an_expanded_tensor_gets_torchs_strides(shape, order):
     x = torch.randn(shape).expand(2, 3, 4).permute(order)
     assert iq.ops.dropout(x, 0.5).stride() == torch.nn.functional.dropout(x).stride()
+
+
+def test_a_subclass_stays_one_and_the_rate_may_be_numpys():
+    class Tagged(torch.Tensor):
+        pass
+
+    y = iq.ops.dropout(torch.ones(200).as_subclass(Tagged), np.float32(0.5))
+    assert (type(y), set(y.tolist())) == (Tagged, {0, 2})
 
 
 def test_the_input_and_the_output_may_change_in_place():

@@ -24,7 +24,8 @@ def check_positive(**values: Any) -> None:
 
 def check_probability(**values: Any) -> None:
     for name, value in values.items():
-        if not isinstance(value, int | float) or isinstance(value, bool) or not 0 <= value <= 1:
+        is_number = isinstance(value, int | float | np.floating) and not isinstance(value, bool)
+        if not is_number or not 0 <= value <= 1:
             raise ValueError(f"{name} must be a number from 0 to 1; got {value!r}")
 
 
