@@ -3,9 +3,9 @@
 The module gets a subclass of its own class, whose calls run under a torch-function mode. Hooks
 would not do: TorchScript refuses them, and after a Ctrl-C they would leave the mode on.
 
-Activation checkpointing runs a piece of the forward pass again, later, and needs the same masks.
+Activation checkpointing runs a piece of the forward pass again, later, and needs the same steps.
 If the piece is a module's call, that module puts the mode back. If it is a method or a function,
-nothing does. So a dropout is taken over only when no checkpoint stands between it and the call of
+nothing does. So a call is taken over only when no checkpoint stands between it and the call of
 the module that makes it; any other is torch's in both passes. Only the Python stack shows that:
 inside a reentrant checkpoint, an inner one changes none of autograd's state.
 """
@@ -27,8 +27,6 @@ from ..ops.dropout import drop
 from . import packing
 from .postponed import Postponed
 
-# Reentrant checkpoints, other libraries' too, are autograd functions.
-_MAY_RECOMPUTE = ("torch.utils.checkpoint", "torch.autograd.function")
 _ORIGINAL = "_class_before_accelerate"
 _PACKING: dict[Any, Callable[..., Any]] = {
     torch.Tensor.index_select: packing.permuted,
@@ -76,7 +74,9 @@ def _is_the_modules_own() -> bool:
     """Whether the stack leads to `_watched` through one module's call and no checkpoint."""
     frame: FrameType | None = sys._getframe()
     modules = 0
-    while frame and modules < 2 and frame.f_globals.get("__name__") not in _MAY_RECOMPUTE:
+    while (
+        frame and modules < 2 and frame.f_globals.get("__name__") not in compat.CHECKPOINT_MODULES
+    ):
         if frame.f_code is _watched.__code__:
             return True
         modules += frame.f_code is compat.MODULE_CALL

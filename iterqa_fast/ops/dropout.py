@@ -84,8 +84,14 @@ def _backend(x: Tensor, rate: float) -> str:
 
 
 def drop(x: Any, rate: Any, inplace: bool = False) -> Tensor:
-    """`F.dropout` in training. Whatever the kernel cannot take is for torch to serve or refuse."""
+    """`F.dropout` in training. Whatever the kernel cannot take is for torch to serve or refuse.
+
+    So is a checkpointed call. Its two passes need one mask, and a compiler or a dispatch mode may
+    be at work in only one of them.
+    """
     backend = _backend(x, rate) if isinstance(rate, float) else "stock"
+    if backend != "stock" and compat.may_be_recomputed():
+        backend = "stock"
     backends.record("dropout", backend)
     if backend == "stock":
         return functional.dropout(x, rate, True, inplace)

@@ -127,6 +127,20 @@ def test_a_checkpointed_compiled_child_draws_the_same_masks_twice(drop):
     assert_close(block.weight.grad, y)
 
 
+@DROPS
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_in_a_compiled_step_draws_the_same_masks_twice(reentrant, drop):
+    def train(x):
+        y = checkpoint(block, x, use_reentrant=reentrant)
+        y.sum().backward()
+        return y
+
+    block = Dropping(drop(), nn.GRU(4, 4))
+    iq.accelerate(block, dropout=True)
+    y = torch.compile(train, backend="aot_eager")(torch.ones(50, 4, requires_grad=True))
+    assert_close(block.weight.grad, y)
+
+
 def test_the_modules_classes_do_not_share_the_compilers_cache():
     def fresh(k):
         scope = {}

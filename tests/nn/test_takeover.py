@@ -1,5 +1,6 @@
 """`accelerate(model, dropout=True)`."""
 
+import contextlib
 import copy
 import pickle
 from abc import ABCMeta
@@ -12,6 +13,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import iterqa_fast as iq
 from iterqa_fast.nn import takeover
@@ -142,20 +144,22 @@ def test_checkpointed_gradients_are_those_of_the_forward_pass_that_ran(piece, re
     model.block = Block()
     taken_over(model)
     x, weights = torch.randn(3, 2, 6, requires_grad=True), torch.randn(3, 2, 6)
-    assert dropouts(lambda: loss(x).backward()) == {"cpu"}
+    assert "cpu" not in dropouts(lambda: loss(x).backward())
     for step in 0.01 * torch.randn(3, *x.shape):
         slope = (loss(x + step) - loss(x - step)) / 2
         assert_close((x.grad * step).sum(), slope, rtol=0.02, atol=2e-6)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_a_checkpoint_takes_the_kernel_only_where_its_recomputation_can(reentrant):
-    def run(*call):
-        return checkpoint(*call, use_reentrant=reentrant)
-
-    model, x = taken_over(Calls()), torch.ones(9, requires_grad=True)
-    assert dropouts(run, model, F.dropout, x) == {"cpu"}
-    assert dropouts(model, run, F.dropout, x) == set()
+@pytest.mark.parametrize("change", ["a dispatch mode ends", "eval"])
+def test_a_checkpoints_masks_survive_a_change_between_its_passes(change, reentrant):
+    model, x = taken_over(Calls()), torch.ones(50, requires_grad=True)
+    with contextlib.nullcontext() if change == "eval" else FlopCounterMode(display=False):
+        y = checkpoint(model, F.dropout, x, use_reentrant=reentrant)
+    model.train(change != "eval")
+    y.sum().backward()
+    assert_close(x.grad, y)
+    assert dropouts(model.train(), F.dropout, x) == {"cpu"}
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +25,8 @@ outside_compiled_graphs = torch._disable_dynamo  # `torch.compiler.disable` impo
 frame_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback  # set between graphs too
 scripted_overload = torch._jit_internal._overload_method
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+# Reentrant checkpoints, other libraries' too, are autograd functions.
+CHECKPOINT_MODULES = ("torch.utils.checkpoint", "torch.autograd.function")
 
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -95,6 +98,14 @@ def is_watched() -> bool:
 def has_saved_tensor_hooks() -> bool:
     """Whether something, such as a non-reentrant checkpoint, handles what autograd saves."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def may_be_recomputed() -> bool:
+    """Whether this is either pass of an activation checkpoint, or anything that might be one."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") not in CHECKPOINT_MODULES:
+        frame = frame.f_back
+    return frame is not None or has_saved_tensor_hooks()
 
 
 def direct_apply(function: Any) -> Callable[..., Any]:
