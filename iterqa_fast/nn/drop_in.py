@@ -93,8 +93,6 @@ class DropIn(StandIn, Scriptable):
         at = layout.padded("lengths", lengths, x, batch_first=self.batch_first)
         if lengths is None and at.steps == 0:
             raise RuntimeError(f"the sequence length must be at least 1; got input {list(x.shape)}")
-        if lengths is None and torch.is_grad_enabled() and self._stock_saves_a_copy(x):
-            x = x.clone(memory_format=torch.contiguous_format)  # so `x += layer(x)[0]` trains
         result = self._fused(x, at, initial, dense=lengths is None)
         if result is not None:
             return result
@@ -105,7 +103,7 @@ class DropIn(StandIn, Scriptable):
     def _stock_saves_a_copy(self, x: Tensor) -> bool:
         """On a CPU, torch's backward pass keeps its input in time-major order."""
         time_major = x.transpose(0, 1) if self.batch_first else x
-        return x.is_cpu and self._has_stock_weights and not time_major.is_contiguous()
+        return x.is_cpu and not time_major.is_contiguous()
 
     def _forward_packed(self, pack: PackedSequence, hx: Any) -> tuple[PackedSequence, State]:
         x, batch_sizes, order, inverse = pack
@@ -140,6 +138,8 @@ class DropIn(StandIn, Scriptable):
         if backend == "stock":
             backends.record(cell.name, backend)
             return None
+        if at.lengths is None and torch.is_grad_enabled() and self._stock_saves_a_copy(x):
+            x = x.clone(memory_format=torch.contiguous_format)  # so `x += layer(x)[0]` trains
 
         def layer(k: int, x: Tensor, state: Any) -> Any:  # the compiler cannot evaluate `State`
             own = weights[k * directions : (k + 1) * directions]

@@ -73,7 +73,7 @@ class _HashedDropout(torch.autograd.Function):
 
 def _backend(x: Tensor, rate: float) -> str:
     """One of "cpu", "reference", and "stock", which is torch's dropout."""
-    if compat.is_traced() or compat.blind_transform():
+    if compat.is_making_a_graph() or compat.blind_transform():
         return "stock"
     is_plain = type(x) in (Tensor, torch.nn.Parameter)  # torch's result keeps any other class
     if not (is_plain and x.is_cpu and x.is_floating_point() and 0 < rate < 1):
@@ -90,7 +90,7 @@ def drop(x: Any, rate: Any, inplace: bool = False) -> Tensor:
     be at work in only one of them.
     """
     backend = _backend(x, rate) if isinstance(rate, float) else "stock"
-    if backend != "stock" and compat.may_be_recomputed():
+    if backend != "stock" and (compat.in_dispatch_mode() or compat.may_be_recomputed()):
         backend = "stock"
     backends.record("dropout", backend)
     if backend == "stock":

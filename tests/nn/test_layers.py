@@ -1,11 +1,14 @@
 """The layers against the papers' formulas, written out for one unpadded example at a time."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import pad
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import iterqa_fast as iq
 from iterqa_fast.ops._dispatch.ragged import ragged
@@ -204,3 +207,23 @@ def test_the_layers_chain_under_autocast(variant, dtype):
     assert {got[f"output {k}"].dtype for k in range(4)} == {dtype}
     with iq.use_backend("reference"):
         assert_close(got, outcome(use, layers.double(), p, q), 8 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_a_dispatch_mode_may_watch_one_pass_of_a_checkpoint(watched, reentrant):
+    def watching(name):
+        return FlopCounterMode(display=False) if name == watched else contextlib.nullcontext()
+
+    def encode(x):
+        torch.manual_seed(0)
+        y = encoder(x, [5, 2])
+        return iq.ops.attend(y, y, mask, mask)
+
+    encoder, mask = iq.nn.BiLSTM(4, 3, 2, dropout=0.3), torch.arange(5) < torch.tensor([[5], [2]])
+    x = torch.randn(2, 5, 4, requires_grad=True)
+    with watching("forward"):
+        total = checkpoint(encode, x, use_reentrant=reentrant).sum()
+    with watching("backward"):
+        total.backward()
+    torch.testing.assert_close(x.grad, *torch.autograd.grad(encode(x).sum(), x))

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import warnings
 from abc import ABC
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch import distributed, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import iterqa_fast as iq
@@ -271,6 +273,23 @@ def test_compiling_a_model_that_packs_adds_no_warning(cell):
     assert_close(got, want)
     assert our_warnings <= stock_warnings
     assert used == {cell: {"cpu"}}
+
+
+@pytest.mark.parametrize("kind", [Dense, Packing])
+def test_a_selective_checkpoint_keeps_the_kernel(cell, kind):
+    (stock, ours), batch = pair(kind, cell), inputs(kind)
+    saving_products = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    with iq.ops.record_backends() as used:
+        checkpoint(ours, *batch, use_reentrant=False, context_fn=saving_products).sum().backward()
+    stock(*batch).sum().backward()
+    assert used == {cell: {"cpu"}}
+    assert_close(*([w.grad for w in model.parameters()] for model in (ours, stock)))
+
+
+def test_a_trace_with_gradients_on_passes_its_own_check(cell):
+    (stock, ours), (x,) = pair(Dense, cell), inputs(Dense)
+    with warnings.catch_warnings(action="ignore", category=iq.ops.FallbackWarning):
+        assert_close(torch.jit.trace(ours, x)(x), stock(x))
 
 
 @pytest.mark.parametrize("kind", [Dense, Packing])

@@ -123,7 +123,7 @@ def as_integers(name: str, values: Integers, count: int) -> Tensor:
 
 def readable(tensor: Tensor) -> bool:
     """Whether looking at the values neither waits for a device nor spoils a recorded graph."""
-    if not tensor.is_cpu or compat.is_traced() or compat.is_jit_tracing():
+    if not tensor.is_cpu or compat.is_making_a_graph() or compat.is_jit_tracing():
         return False
     if compat.hides_its_values(tensor):
         return False

@@ -30,6 +30,7 @@ CHECKPOINT_MODULES = ("torch.utils.checkpoint", "torch.autograd.function")
 
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_dispatch_stack = torch.utils._python_dispatch._get_current_dispatch_mode_stack
 is_jit_tracing = torch._C._is_tracing
 _in_torch_func = torch._C._are_functorch_transforms_active
 _functorch = torch._C._functorch
@@ -54,6 +55,13 @@ def in_dispatch_mode() -> bool:
 def is_traced() -> bool:
     """Whether calls are being recorded, so that a kernel has to run as an operator."""
     return torch.compiler.is_compiling() or in_dispatch_mode()
+
+
+def is_making_a_graph() -> bool:
+    """Whether calls are traced by one of torch's own tracers, and not merely watched."""
+    if torch.compiler.is_compiling():
+        return True
+    return in_dispatch_mode() and any(mode.is_infra_mode() for mode in _dispatch_stack())
 
 
 def is_transformed() -> bool:
@@ -87,7 +95,9 @@ def is_read_by_a_tool() -> bool:
     """Whether an exporter or a dispatch mode is looking for operators that it knows."""
     if torch.compiler.is_compiling():
         return torch.compiler.is_exporting()
-    return in_dispatch_mode() or (torch._C._is_tracing() and in_onnx_export())
+    if in_dispatch_mode():  # a selective checkpoint has one too, but takes any operator
+        return any(type(mode).__module__ not in CHECKPOINT_MODULES for mode in _dispatch_stack())
+    return torch._C._is_tracing() and in_onnx_export()
 
 
 def is_watched() -> bool:

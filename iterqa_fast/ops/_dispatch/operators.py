@@ -99,16 +99,19 @@ class Operators:
         outputs, saved = results[: self._passes.output_count], results[self._passes.output_count :]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[t for t in saved if t is not None])
-        ctx.constants = [None if isinstance(value, Tensor) else value for value in inputs]
-        tensors = [value if isinstance(value, Tensor) else None for value in inputs]
-        ctx.save_for_backward(*tensors, *self._passes.kept(outputs, saved))
+        # The same saves as an eager call's, since a checkpoint may take one way in each pass.
+        count, on_host = self._passes.input_count, inputs[0].is_cpu
+        ctx.rest = [x.clone() if on_host and isinstance(x, Tensor) else x for x in inputs[count:]]
+        watched = [] if on_host else [x for x in ctx.rest if isinstance(x, Tensor)]
+        ctx.watched = len(watched)
+        ctx.save_for_backward(*watched, *inputs[:count], *self._passes.kept(outputs, saved))
 
     @compat.not_compiled_alone
     def _differentiate(self, ctx: Any, *grads: Tensor | None) -> Tensors:
-        passes, tensors = self._passes, ctx.saved_tensors
-        flat = [value if t is None else t for value, t in zip(ctx.constants, tensors)]
+        passes, tensors = self._passes, ctx.saved_tensors[ctx.watched :]
+        flat = [*tensors[: passes.input_count], *ctx.rest]
         *arguments, _, backend = flat
-        results, d_outputs = list(tensors[len(flat) :]), list(grads[: passes.output_count])
+        results, d_outputs = list(tensors[passes.input_count :]), list(grads[: passes.output_count])
         needed = list(ctx.needs_input_grad[: passes.input_count])
         if torch.is_grad_enabled():
             d_inputs = passes.backward_by_reference(*self._unflatten(arguments), d_outputs, needed)
