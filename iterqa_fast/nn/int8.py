@@ -30,10 +30,11 @@ class Int8(nn.Module):
 
     def _sizes(self) -> list[int]:
         """The packed buffers' shapes are rounded up, and so do not show these."""
-        return [self._cell.blocks, self.input_size, self.hidden_size, getattr(self, "bias", True)]
+        sizes = (self._cell.blocks, self.input_size, self.hidden_size, getattr(self, "bias", True))
+        return [int(size) for size in sizes]
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        stored, own = state.get(prefix + SIZES), [int(size) for size in self._sizes()]
+        stored, own = state.get(prefix + SIZES), self._sizes()
         if stored is None or stored.tolist() == own:
             return super()._load_from_state_dict(state, prefix, *rest)
         errors = rest[-1]

@@ -93,7 +93,7 @@ def _admit_spec(spec: Int8RecurrenceSpec, inputs: Int8RecurrenceInputs) -> Int8R
 
 
 _PARTS = Parts(Int8RecurrenceSpec, Int8RecurrenceInputs, RecurrenceOutputs, Nothing)
-_fused = FusedOp(Passes(_OP, _PARTS, _forms, _admit_spec, None, sizes=lambda spec, inputs: ()))
+_fused = FusedOp(Passes(_OP, _PARTS, _forms, _admit_spec, None))
 
 
 def _by_reference(

@@ -67,22 +67,14 @@ def _admit_search_spec(spec: BestSpansSpec, logits: SpanLogits) -> BestSpansSpec
     return BestSpansSpec(_admit_mask(spec.mask, logits), int(max_len), int(spec.top_k))
 
 
-def _no_sizes(spec: object, logits: SpanLogits) -> tuple[()]:
-    return ()
-
-
 def _reference_loss(spec: SpanLossSpec, logits: SpanLogits) -> list[Tensor]:
     return [reference.span_loss(*logits, spec.starts, spec.ends, _full(spec.mask, logits))[None]]
 
 
 _LOSS = Parts(SpanLossSpec, SpanLogits, SpanLossOutputs, SpanLossSaved)
 _SEARCH = Parts(BestSpansSpec, SpanLogits, BestSpansOutputs, Nothing)
-_fused_loss = FusedOp(
-    Passes("span_loss", _LOSS, _loss_forms, _admit_loss_spec, _reference_loss, sizes=_no_sizes)
-)
-_fused_search = FusedOp(
-    Passes("best_spans", _SEARCH, _search_forms, _admit_search_spec, None, sizes=_no_sizes)
-)
+_fused_loss = FusedOp(Passes("span_loss", _LOSS, _loss_forms, _admit_loss_spec, _reference_loss))
+_fused_search = FusedOp(Passes("best_spans", _SEARCH, _search_forms, _admit_search_spec, None))
 
 
 def _checked_mask(start_logits: Tensor, end_logits: Tensor, mask: Tensor | None) -> Tensor | None:

@@ -138,7 +138,6 @@ class FusedOp:
 
 def _plan_as_it_is(passes: Passes, spec: Any, inputs: Any, save: bool) -> Plan | None:
     """A plan for the back end that the op would choose, if the call needs no conversion."""
-    assert passes.sizes is not None
     first = inputs[0]
     try:
         sizes = passes.sizes(spec, inputs)

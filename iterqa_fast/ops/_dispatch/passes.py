@@ -52,7 +52,7 @@ class Passes:
     admit_spec: Callable[[Any, Any], Any]
     reference: Callable[[Any, Any], Tensors] | None
     backward_reads_outputs: bool = False
-    sizes: Callable[[Any, Any], tuple[int, ...]] | None = None
+    sizes: Callable[[Any, Any], tuple[int, ...]] = lambda spec, inputs: ()
 
     def __post_init__(self) -> None:
         spec, inputs, outputs, saved = self.parts
