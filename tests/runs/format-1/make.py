@@ -4,13 +4,11 @@ The text is synthetic. It has what later formats treat differently: answers give
 that first occur inside another word, sums such as $2.75bn, and answers past the cap on tokens.
 
 - `run` is what that commit left after three steps of `ARGUMENTS`.
-- `finished.safetensors` is that run's latest.safetensors, once that commit had resumed it.
 - `answers.json` holds that commit's answers from `run` to the questions in `dev.jsonl`.
 """
 
 import json
 import random
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -54,7 +52,3 @@ if __name__ == "__main__":
     reader = iq.load("run", device="cpu")
     answers = {r["id"]: vars(reader.answer(r["question"], r["context"])) for r in questions["dev"]}
     Path("answers.json").write_text(json.dumps(answers, indent=1) + "\n")
-    shutil.copytree("run", "resumed")
-    train("--resume --out resumed")
-    shutil.move("resumed/latest.safetensors", "finished.safetensors")
-    shutil.rmtree("resumed")
