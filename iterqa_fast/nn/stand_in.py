@@ -1,11 +1,11 @@
 """What lets a layer of ours pass for its stock base class with torch's tools."""
 
 from abc import ABCMeta
+from collections.abc import Sequence
 from typing import Any
 
 from torch import fx, nn
 
-from ..ops._dispatch import compat
 from . import takeover
 
 
@@ -43,7 +43,7 @@ class StandIn(nn.Module, metaclass=_StandInType):
     """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if compat.is_symbolically_traced() and (tracer := _tracer_of(args, kwargs)):
+        if tracer := _tracer_of((*args, *kwargs.values())):
             # FX keeps a layer whole only if it is from torch.nn, and cannot see through this one.
             return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
         if takeover.is_watching():
@@ -51,6 +51,11 @@ class StandIn(nn.Module, metaclass=_StandInType):
         return super().__call__(*args, **kwargs)
 
 
-def _tracer_of(*arguments: Any) -> Any:
-    proxies = (x for x in compat.tree_leaves(arguments) if isinstance(x, fx.Proxy))
-    return next((proxy.tracer for proxy in proxies), None)
+def _tracer_of(values: Sequence[Any]) -> Any:
+    """That of the first FX proxy among the values, or among a state's or a pack's parts."""
+    for value in values:
+        if isinstance(value, fx.Proxy):
+            return value.tracer
+        if isinstance(value, tuple | list) and (tracer := _tracer_of(value)):
+            return tracer
+    return None

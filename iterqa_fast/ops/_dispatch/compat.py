@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.fx import _symbolic_trace
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map_only"]
@@ -201,8 +200,3 @@ def not_compiled_alone(function: Function, *, nor_its_callees: bool = True) -> F
 def innermost_function_mode() -> object:
     """The `TorchFunctionMode` that an eager call would meet first, or None."""
     return None if torch.compiler.is_compiling() else torch.overrides._get_current_function_mode()
-
-
-def is_symbolically_traced() -> bool:
-    """Whether a `torch.fx` tracer is at work, on any thread."""
-    return not torch.compiler.is_compiling() and _symbolic_trace._is_fx_tracing_flag
