@@ -15,7 +15,6 @@ Sizes: B sequences, R rows (Rp in the passages, Rq in the questions), I inputs, 
 K directions.
 """
 
-from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -77,17 +76,6 @@ class Call(NamedTuple, Generic[Spec, Inputs, Outputs, Saved]):
 
 class Nothing(NamedTuple):
     """What an op without a backward pass saves."""
-
-
-class Replay(NamedTuple):
-    """A pass, for other tensors of the same shapes, strides and dtypes."""
-
-    run: Callable[[list[Tensor]], None]  # takes the call's tensors that are present, then scratch
-    scratch: Sequence[Tensor]  # examples of it
-
-
-Recorder = Callable[[], Replay]
-"""What a back end's pass may return, if it can be run again without the Python round it."""
 
 
 LSTM, GRU = 0, 1

@@ -1,9 +1,7 @@
 """Loads the two native libraries, and turns a call into the struct that they take."""
 
-import array
 import ctypes
 import functools
-import itertools
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,18 +28,15 @@ _SCRATCH_SLOTS = 4
 _COMPILERS = {"cpu": "a C++ compiler", "cuda": "nvcc"}
 
 
-def _append(parts: list[bytes], values: Sequence[Any], tensors: list[int] | None = None) -> None:
-    """`tensors` receives the places in `parts` of the tensors that are present."""
+def _append(parts: list[bytes], values: Sequence[Any]) -> None:
     for value in values:
         if value is None:
             parts.append(_ABSENT)
         elif type(value) is int or type(value) is bool:
             parts.append(_pack_integer(value))
         elif isinstance(value, tuple):
-            _append(parts, value, tensors)
+            _append(parts, value)
         elif isinstance(value, Tensor):
-            if tensors is not None:
-                tensors.append(len(parts))
             shape = value.shape
             cols, stride = (shape[1], value.stride()[0]) if len(shape) == 2 else (1, 1)
             parts.append(
@@ -49,34 +44,6 @@ def _append(parts: list[bytes], values: Sequence[Any], tensors: list[int] | None
             )
         else:  # a float, or one of numpy's integers
             parts.append((_pack_float if isinstance(value, float) else _pack_integer)(value))
-
-
-def tensors_of(values: Sequence[Any]) -> list[Tensor]:
-    """Those that are present, in the order in which they are packed."""
-    nested = (tensors_of(value) if isinstance(value, tuple) else [value] for value in values)
-    return [x for part in nested for x in part if isinstance(x, Tensor)]
-
-
-class Template:
-    """A packed call, into which other tensors of the same shapes, strides and dtypes can be put."""
-
-    def __init__(self, call: Sequence[Any], scratch: Sequence[Tensor]) -> None:
-        parts = [_pack_context(0, 0, 0, 0)]
-        tensors: list[int] = []
-        _append(parts, (*scratch, *[None] * (_SCRATCH_SLOTS - len(scratch)), *call), tensors)
-        starts = [0, *itertools.accumulate(len(part) // 8 for part in parts)]
-        self._addresses = [starts[k] for k in (*tensors[len(scratch) :], *tensors[: len(scratch)])]
-        self._words = array.array("q", b"".join(parts))
-
-    def pack(
-        self, tensors: Sequence[Tensor], threads: int, isa: int, device: int = 0, stream: int = 0
-    ) -> bytes:
-        """`tensors` are those that are present: the call's in their order, then the scratch."""
-        words = self._words[:]
-        words[0], words[1], words[2], words[3] = threads, isa, device, stream
-        for place, tensor in zip(self._addresses, tensors, strict=True):
-            words[place] = tensor.data_ptr()
-        return words.tobytes()
 
 
 class Library:

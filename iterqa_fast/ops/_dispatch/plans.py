@@ -5,14 +5,13 @@ done once for a pattern. A plan holds no tensor and no address: weights are read
 """
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate, compress, starmap
 from typing import Any
 
 from torch import Tensor
 
-from iterqa_kernels.contract import Call, Replay
+from iterqa_kernels.contract import Call
 
-from . import backends, compat, gate
+from . import backends, gate
 from .gate import Form
 from .passes import Passes, Tensors
 
@@ -22,39 +21,13 @@ class _Launch:
 
     def __init__(self, module: Any, name: str, filled: Sequence[Form]) -> None:
         self._module, self._name, self._filled = module, name, filled
-        self._has_run = False
-        self._recorded: Any = None  # the function that the replay stands for
 
     def __call__(self, read: Tensors, like: Tensor, as_call: Callable[[list[Any]], Any]) -> Any:
         """Returns the buffers that were filled. `as_call` arranges both kinds, in that order."""
         function = getattr(self._module, self._name)
-        if function is self._recorded:
-            if like.is_cpu:
-                buffers = [*starmap(compat.empty_strided_cpu, self._buffers)]
-            else:  # the GPU back ends' buffers are all dense
-                buffers = [like.new_empty(*size, dtype=dtype) for size, _, dtype in self._buffers]
-            tensors: list[Any] = [*compress(read, self._is_present), *buffers]
-            for k in self._copied:
-                tensors[k] = gate.as_rows(tensors[k])
-            self._run(tensors)
-            buffers.append(None)
-            return [buffers[k] for k in self._places]
         filled = allocate(like, self._filled)
-        record = function(as_call([x if x is None else gate.as_rows(x) for x in (*read, *filled)]))
-        if record and self._has_run:  # many patterns come only once
-            self._keep(record(), read, filled)
-            self._recorded = function
-        self._has_run = True
+        function(as_call([x if x is None else gate.as_rows(x) for x in (*read, *filled)]))
         return filled
-
-    def _keep(self, replay: Replay, read: Tensors, filled: Tensors) -> None:
-        present = [x for x in (*filled, *replay.scratch) if x is not None]
-        self._buffers = [(tuple(x.shape), x.stride(), x.dtype) for x in present]
-        counts = accumulate(x is not None for x in filled)
-        self._places = [-1 if x is None else count - 1 for x, count in zip(filled, counts)]
-        given = [x for x in read if x is not None]
-        self._copied = [k for k, x in enumerate(given) if not gate.is_dense(x)]
-        self._is_present, self._run = [x is not None for x in read], replay.run
 
 
 class Plan:

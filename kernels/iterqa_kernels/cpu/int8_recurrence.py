@@ -1,10 +1,10 @@
 """Launches csrc/cpu/int8_recurrence.cpp."""
 
-from ..contract import Int8RecurrenceCall, Recorder
+from ..contract import Int8RecurrenceCall
 from .library import refusal, run
 
 __all__ = ["forward", "refusal"]
 
 
-def forward(call: Int8RecurrenceCall) -> Recorder:
-    return run("int8_recurrence_forward", call)
+def forward(call: Int8RecurrenceCall) -> None:
+    run("int8_recurrence_forward", call)

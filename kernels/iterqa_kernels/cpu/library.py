@@ -3,14 +3,13 @@
 import functools
 import os
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import native
-from ..contract import Recorder, Replay
 
 _BASELINE = "neon" if platform.machine() in ("aarch64", "arm64") else "baseline"
 _NAMES = (_BASELINE, "avx2", "avx512")
@@ -53,16 +52,9 @@ def refusal(device: torch.device, dtype: torch.dtype, *sizes: int) -> str | None
     return None
 
 
-def run(entry: str, call: tuple[Any, ...], scratch: Sequence[Tensor] = ()) -> Recorder:
-    library, isa = _library(), _NAMES.index(instruction_set())
-    library.run(entry, call, scratch, threads=torch.get_num_threads(), isa=isa)
-    return lambda: Replay(_runner(library, entry, native.Template(call, scratch), isa), scratch)
-
-
-def _runner(
-    library: native.Library, entry: str, template: native.Template, isa: int
-) -> Callable[[list[Tensor]], None]:
-    return lambda tensors: library.call(entry, template.pack(tensors, torch.get_num_threads(), isa))
+def run(entry: str, call: tuple[Any, ...], scratch: Sequence[Tensor] = ()) -> None:
+    isa = _NAMES.index(instruction_set())
+    _library().run(entry, call, scratch, threads=torch.get_num_threads(), isa=isa)
 
 
 def scratch_like(saved: Tensor, directions: int) -> Tensor:

@@ -1,6 +1,6 @@
 """Launches csrc/cpu/recurrence.cpp."""
 
-from ..contract import Recorder, RecurrenceCall
+from ..contract import RecurrenceCall
 from .library import has_fast_bfloat16, refusal, run, scratch_like
 
 __all__ = ["backward", "forward", "refusal"]
@@ -15,10 +15,10 @@ def _as_it_runs(call: RecurrenceCall) -> RecurrenceCall:
     return call
 
 
-def forward(call: RecurrenceCall) -> Recorder:
-    return run("recurrence_forward", _as_it_runs(call))
+def forward(call: RecurrenceCall) -> None:
+    run("recurrence_forward", _as_it_runs(call))
 
 
-def backward(call: RecurrenceCall) -> Recorder:
+def backward(call: RecurrenceCall) -> None:
     dz, previous_h = (scratch_like(x, call.inputs.directions) for x in call.saved[:2])
-    return run("recurrence_backward", _as_it_runs(call), (dz, previous_h))
+    run("recurrence_backward", _as_it_runs(call), (dz, previous_h))

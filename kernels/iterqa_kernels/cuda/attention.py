@@ -2,17 +2,17 @@
 
 import torch
 
-from ..contract import AttentionCall, Recorder
-from . import runtime, steps
+from ..contract import AttentionCall
+from . import runtime
 
 
 def refusal(device: torch.device, dtype: torch.dtype, width: int) -> str | None:
     return runtime.active.refusal("attention", device, width)
 
 
-def forward(call: AttentionCall) -> Recorder:
-    return steps.run(call.inputs.p.device, call, [call], ["attention_forward"])
+def forward(call: AttentionCall) -> None:
+    runtime.active.run(call.inputs.p.device, "attention_forward", call)
 
 
-def backward(call: AttentionCall) -> Recorder:
-    return steps.run(call.inputs.p.device, call, [call], ["attention_backward"])
+def backward(call: AttentionCall) -> None:
+    runtime.active.run(call.inputs.p.device, "attention_backward", call)

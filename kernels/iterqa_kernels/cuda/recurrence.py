@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from .. import projections
-from ..contract import Recorder, RecurrenceCall, RecurrenceInputs, RecurrenceSaved
-from . import rows, runtime, steps
-from .steps import Operand
+from ..contract import RecurrenceCall, RecurrenceInputs, RecurrenceSaved
+from . import rows, runtime
 
 
 class RecurrenceScratch(NamedTuple):
@@ -46,24 +45,23 @@ def _for_inference(inputs: RecurrenceInputs, count: int) -> RecurrenceSaved:
     )
 
 
-def _input_slots(gates: Tensor, stacked: Tensor) -> Operand:
+def _input_slots(gates: Tensor, stacked: Tensor) -> Tensor:
     """The columns of gates [R, K * 4H] that stacked w_ih [K * G * H, I] fills."""
-    return Operand(gates, stacked.shape[0])
+    return gates[:, : stacked.shape[0]]
 
 
-def forward(call: RecurrenceCall) -> Recorder | None:
-    """A pass that needs `ends` cannot be replayed, since torch works those out."""
+def forward(call: RecurrenceCall) -> None:
     x = call.inputs.x
     count, is_compact, ends = rows.inner(x, call.spec.layout)
     saved = _for_inference(call.inputs, count) if call.saved.gates is None else call.saved
     gates, _, stacked, _ = saved
     assert stacked is not None
     compact = x.new_empty(count, x.shape[1]) if is_compact else None
-    arguments = (*call[:3], saved, *call[4:], RecurrenceScratch(ends, compact))
-    factors = Operand(x if compact is None else compact), Operand(stacked, transposed=True)
-    work = ("recurrence_prepare", (*factors, _input_slots(gates, stacked)), "recurrence_forward")
-    recorder = steps.run(x.device, call, arguments, work)
-    return recorder if ends is None else None
+    scratch = RecurrenceScratch(ends, compact)
+    launch = runtime.active.bind(x.device, *call._replace(saved=saved), scratch)
+    launch("recurrence_prepare")
+    projections.project(x if compact is None else compact, stacked, _input_slots(gates, stacked))
+    launch("recurrence_forward")
 
 
 def _without_weights(inputs: RecurrenceInputs) -> tuple[Tensor | None, ...]:
@@ -72,7 +70,7 @@ def _without_weights(inputs: RecurrenceInputs) -> tuple[Tensor | None, ...]:
     return x, h0, c0, None, w_hh, None, None, None, w_hh_reverse, None, None
 
 
-def backward(call: RecurrenceCall) -> Recorder | None:
+def backward(call: RecurrenceCall) -> None:
     inputs, d_x = call.inputs, call.d_inputs.x
     x = inputs.x
     gates, cells, stacked, _ = call.saved
@@ -81,16 +79,16 @@ def backward(call: RecurrenceCall) -> Recorder | None:
     slots = gates.shape[1]
     d_gates = x.new_empty(count, slots)
     compact = operands = gradients = None
-    work: list[steps.Step] = ["recurrence_backward"]
-    if d_x is not None:
-        if is_compact:
-            d_x = compact = x.new_empty(count, x.shape[1])
-        work.append((_input_slots(d_gates, stacked), Operand(stacked), Operand(d_x)))
+    if d_x is not None and is_compact:
+        d_x = compact = x.new_empty(count, x.shape[1])
     if projections.needs_weight_gradients(call.d_inputs):
         operands = projections.new_operands(x, cells.shape[1], count)
         gradients = x.new_empty(slots, operands.shape[1])
-        work.append((Operand(d_gates, transposed=True), Operand(operands), Operand(gradients)))
     scratch = RecurrenceScratch(ends, compact, d_gates, operands, gradients)
-    arguments = (call.spec, _without_weights(inputs), *call[2:], scratch)
-    recorder = steps.run(x.device, call, arguments, [*work, "recurrence_spread"])
-    return recorder if ends is None else None
+    launch = runtime.active.bind(x.device, call.spec, _without_weights(inputs), *call[2:], scratch)
+    launch("recurrence_backward")
+    if d_x is not None:
+        projections.product(_input_slots(d_gates, stacked), stacked, d_x)
+    if operands is not None:
+        projections.weight_gradients(d_gates, operands, gradients)
+    launch("recurrence_spread")

@@ -35,19 +35,13 @@ class Runtime:
         The struct is packed once, however many entry points take it. It holds addresses, so the
         caller keeps the tensors alive.
         """
-        return self.bind_packed(device, functools.partial(native.Library.pack, arguments))
-
-    def bind_packed(
-        self, device: torch.device, pack: Callable[..., bytes]
-    ) -> Callable[[str], None]:
-        """The same for the struct that `pack(device=, stream=)` makes."""
         library = self.library()
         if isinstance(library, str):
             raise RuntimeError(f"the 'cuda' back end cannot run: {library}")
         index, current = device.index, self.current_index()
         if index is None:
             index = current
-        packed = pack(device=index, stream=self.stream(index))
+        packed = library.pack(arguments, device=index, stream=self.stream(index))
         if index == current:
             return lambda entry: library.call(entry, packed)
 
