@@ -1,87 +1,119 @@
-"""Reads pytest-benchmark's JSON, and pairs each of our timings with its peers'."""
+"""Timings, gathered by workload, and the file that keeps them."""
 
+import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
+from .workloads import Size
 
-from .workloads import DEFAULT_FLAGS, Size
+TF32 = " TF32"
+"""Ends the name of a peer whose cuDNN may use TF32, as it may under torch's default flags."""
+
+
+class Machine(NamedTuple):
+    device: str  # "cpu" or "cuda"
+    hardware: str  # with any flag that changes what is measured
+    threads: int  # 0 on a GPU
+    versions: str
 
 
 class Timing(NamedTuple):
-    contender: str
-    seconds: float
-    peak_bytes: int
-    flops: float
+    ms: float  # the median call
+    peak_mb: float
+
+
+class Comparison(NamedTuple):
+    """One contender of ours beside the fastest peer: a line of the summary, or of a table."""
+
+    contest: "Contest"
+    label: str
+    ours: Timing
+    peer_name: str
+    peer: Timing
+
+    @property
+    def speedup(self) -> float:
+        return self.peer.ms / self.ours.ms
+
+    @property
+    def is_loss(self) -> bool:
+        return round(self.speedup, 2) < 1
 
 
 @dataclass
 class Contest:
-    """Everyone's timings of one work at one size."""
+    """Every contender's timing of one work at one size, from one run."""
 
+    machine: Machine
+    topic: str  # the table of docs/performance.md that shows it
     work: str
     size: Size
-    graphed: bool
     ours: dict[str, Timing] = field(default_factory=dict)
     peers: dict[str, Timing] = field(default_factory=dict)
 
     @property
-    def our_best(self) -> Timing:
-        return min(self.ours.values(), key=lambda timing: timing.seconds)
+    def key(self) -> tuple[str, int, str, Size]:
+        return self.machine.hardware, self.machine.threads, self.work, self.size
 
     @property
-    def best_peer(self) -> Timing:
-        """The fastest of our own precision."""
-        alike = [peer for name, peer in self.peers.items() if not name.endswith(DEFAULT_FLAGS)]
-        return min(alike or self.peers.values(), key=lambda timing: timing.seconds)
+    def contenders(self) -> set[str]:
+        return {*self.ours, *self.peers}
 
-    def speedup(self, peer: str | None = None) -> float:
-        """Over the named peer, or else the fastest."""
-        return (self.peers[peer] if peer else self.best_peer).seconds / self.our_best.seconds
+    def label(self, ours: str) -> str:
+        """The work and its size, and which of ours did it unless that is the only way."""
+        return f"{self.work}{f' ({ours})' * (ours not in ('ours', 'cpu'))}, {self.size}"
 
-    def memory_ratio(self) -> float:
-        """The fastest peer's peak over ours."""
-        return self.best_peer.peak_bytes / max(self.our_best.peak_bytes, 1)
+    def comparisons(self) -> Iterator[Comparison]:
+        """Each of ours beside the fastest peer of its precision, and on a GPU the one in TF32."""
+        for in_tf32 in (False, True):
+            if peers := [name for name in self.peers if name.endswith(TF32) == in_tf32]:
+                fastest = min(peers, key=self.peers.__getitem__)
+                for name, timing in self.ours.items():
+                    yield Comparison(self, self.label(name), timing, fastest, self.peers[fastest])
 
 
-class Results:
-    """One run of the benchmarks. Iterating gives its contests.
+def gather(machine: Machine, benchmarks: Iterable[Mapping[str, Any]]) -> list[Contest]:
+    """The contests of one run, from its entries in pytest-benchmark's JSON."""
+    contests: dict[tuple[Any, ...], Contest] = {}
+    for benchmark in benchmarks:
+        info = benchmark["extra_info"]
+        contest = Contest(machine, info["topic"], info["work"], Size(**info["size"]))
+        contest = contests.setdefault(contest.key, contest)
+        side = contest.ours if info["ours"] else contest.peers
+        ms, peak_mb = 1e3 * benchmark["stats"]["median"], info["peak_bytes"] / 1e6
+        side[info["contender"]] = Timing(float(f"{ms:.4g}"), float(f"{peak_mb:.4g}"))
+    return list(contests.values())
 
-    Attributes:
-        machine: the device type, hardware, versions and command.
-        alone: the timings that have no peer, by work.
-        figures: the ratios that a benchmark worked out for itself, by work.
-    """
 
-    def __init__(self, path: Path) -> None:
-        data = json.loads(path.read_bytes())
-        self.machine: dict[str, Any] = data["machine_info"]["iterqa_fast"]
-        self.alone: dict[str, Timing] = {}
-        self.figures: dict[str, float] = {}
-        self._contests: dict[tuple[str, Size, bool], Contest] = {}
-        for entry in data["benchmarks"]:
-            info = {"contender": "", "peak_bytes": 0, "flops": 0} | entry["extra_info"]
-            if "figure" in info:
-                self.figures[info["work"]] = info["figure"]
-                continue
-            # Other tenants of a machine only ever add time. What a user waits for includes them.
-            seconds = entry["stats"]["min" if info["flops"] or "size" in info else "median"]
-            timing = Timing(info["contender"], seconds, info["peak_bytes"], info["flops"])
-            if "size" not in info:
-                self.alone[info["work"]] = min(timing, self.alone.get(info["work"], timing))
-                continue
-            size = Size(**info["size"] | {"dtype": getattr(torch, info["size"]["dtype"])})
-            key = (info["work"], size, info["graphed"])
-            contest = self._contests.setdefault(key, Contest(*key))
-            side = contest.ours if info["ours"] else contest.peers
-            side[timing.contender] = min(timing, side.get(timing.contender, timing))
+def read_run(path: Path) -> list[Contest]:
+    """Reads what `--benchmark-json` wrote."""
+    run = json.loads(path.read_bytes())
+    return gather(Machine(**run["machine_info"]["iterqa_fast"]), run["benchmarks"])
 
-    def __iter__(self) -> Iterator[Contest]:
-        return (contest for contest in self._contests.values() if contest.ours and contest.peers)
 
-    def find(self, work: str, size: Size, graphed: bool = False) -> Contest:
-        """Raises KeyError unless both ours and a peer were timed."""
-        return {(c.work, c.size, c.graphed): c for c in self}[work, size, graphed]
+def load(path: Path) -> list[Contest]:
+    return [
+        Contest(
+            Machine(**row["machine"]),
+            row["topic"],
+            row["work"],
+            Size(**row["size"]),
+            *({name: Timing(**t) for name, t in row[side].items()} for side in ("ours", "peers")),
+        )
+        for row in json.loads(path.read_bytes())
+    ]
+
+
+def save(contests: Iterable[Contest], path: Path) -> None:
+    """Writes a JSON list with a line for each contest, so that a diff shows what was measured."""
+
+    def line(contest: Contest) -> str:
+        row = dataclasses.asdict(contest) | {"machine": contest.machine._asdict()}
+        for side in ("ours", "peers"):
+            row[side] = {name: timing._asdict() for name, timing in row[side].items()}
+        return "\n" + json.dumps(row)
+
+    path.write_text(f"[{','.join(map(line, contests))}\n]\n", encoding="utf-8")

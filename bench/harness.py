@@ -1,6 +1,9 @@
 """Checks a contender's result, measures its peak memory, then times it."""
 
 import contextlib
+import dataclasses
+import itertools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,144 +15,138 @@ from torch import Tensor
 import iterqa_fast as iq
 from iterqa_fast.ops._dispatch import precision
 
-from .workloads import DEFAULT_FLAGS, TARGETED, Size
+from .contests import TF32
+from .workloads import Size, mask_of
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-OURS = ("cuda", "triton") if ON_GPU else ("cpu",)
+BACKENDS = ("cuda", "triton") if ON_GPU else ("cpu",)
 
-_SECONDS, TURNS = (0.1, 1) if ON_GPU else (0.4, 4)
+_SECONDS = 0.1 if ON_GPU else 0.5  # of timed calls, at least
+_SLOW_CALL = 0.1  # seconds; meeting a new shape adds nothing that shows in such a call
 _PAUSE = 0.1  # seconds, for the threads of the last contender to stop spinning
 _TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _TF32_TOLERANCE = _TOLERANCES[torch.float16]  # it has as many bits
 
 
-class Case(NamedTuple):
-    """One contender, ready to do one piece of work."""
+class Call(NamedTuple):
+    """One contender, ready to work on one batch."""
 
     run: Callable[[], Any]
     results: Callable[[], Sequence[Tensor]]  # all contenders must agree on these
-    flops: float = 0  # of the matrix products, over real tokens
-    capturable: bool = True
-    backend: str = "auto"
 
 
 class Work(NamedTuple):
-    """`build(contender, size)` gives the same weights and inputs to every contender."""
+    """`build(contender, size)` gives a call for each batch, on the same numbers for everyone."""
 
+    topic: str  # the table of docs/performance.md that shows it
     name: str
-    build: Callable[[str, Size], Case]
+    build: Callable[[str, Size], Sequence[Call]]
     peer: str  # ours are checked against this one, and the peers against the first of ours
-    ours: Sequence[str] = OURS
+    ours: Sequence[str] = BACKENDS
     tolerance: float | None = None  # by default, that of the dtype
 
 
-def backend_of(contender: str) -> str:
-    return contender if contender in OURS else "auto"
+Measure = Callable[[Work, Size, str], None]
 
 
-def _targeted(size: Size) -> bool:
-    return size.but(threads=None) in TARGETED
+def in_each_precision(size: Size) -> list[Size]:
+    """A GPU times 16 bits too."""
+    names = ("float32", "bfloat16", "float16") if ON_GPU else ("float32",)
+    return [size.but(precision=name) for name in names]
 
 
-def cases(sizes: Sequence[Size], contenders: Callable[[Size], Sequence[str]]) -> list[Any]:
-    """Parameters (size, contender, graphed), with the rivals for each size next to each other.
-
-    Where a target hangs on the result they take several turns, since a shared machine's speed
-    drifts from second to second.
-    """
+def cases(
+    sizes: Sequence[Size], contenders: Callable[[Size], Sequence[str]], graphs: bool = True
+) -> list[Any]:
+    """Parameters (size, contender), with the rivals for each size next to each other."""
+    graphed = (False, True) if ON_GPU and graphs else (False,)
     return [
-        pytest.param(size, name, graphed, id=f"{size}-{name}{'-graphed' * graphed}-turn{turn}")
-        for size in sizes
-        for graphed in ((False, True) if ON_GPU else (False,))
-        for turn in range(TURNS if _targeted(size) else 1)
-        for name in _with_default_flags(contenders(size), size)
-        if not (turn and name == "packed")
+        pytest.param(size, name, id=f"{size.id}-{name}")
+        for size in dict.fromkeys(size.but(graphed=g) for size in sizes for g in graphed)
+        for name in _with_tf32(contenders(size), size)
+        if not (size.graphed and name.startswith("packed"))  # it waits for the host
     ]
 
 
-def _with_default_flags(contenders: Sequence[str], size: Size) -> list[str]:
+def _with_tf32(contenders: Sequence[str], size: Size) -> list[str]:
     """On a GPU, each float32 peer that runs on cuDNN also competes under torch's default flags."""
     on_cudnn = [name for name in contenders if name in ("two calls", "packed", "stock")]
     differs = ON_GPU and size.dtype == torch.float32
-    return [*contenders, *(name + DEFAULT_FLAGS for name in on_cudnn if differs)]
+    return [*contenders, *(name + TF32 for name in on_cudnn if differs)]
 
 
-def _flags_of(contender: str) -> contextlib.AbstractContextManager[None]:
-    return precision.cudnn_tf32(contender.endswith(DEFAULT_FLAGS) or precision.matmul_uses_tf32())
+def _uses_tf32(contender: str) -> bool:
+    return contender.endswith(TF32) or precision.matmul_uses_tf32()
 
 
-class _Entry:
-    """A contender's case, and what its first call gave."""
-
-    def __init__(self, work: Work, contender: str, size: Size) -> None:
-        torch.manual_seed(0)
-        self.case = work.build(contender.removesuffix(DEFAULT_FLAGS), size)
-        with iq.use_backend(self.case.backend), _flags_of(contender):
-            self.results = [result.detach().float() for result in self.case.results()]
-        self.peak_bytes: int | None = None
+@contextlib.contextmanager
+def _settings_of(contender: str) -> Iterator[None]:
+    """A contender that is named after a back end runs on it or raises."""
+    backend = contender if contender in BACKENDS else "auto"
+    with iq.use_backend(backend), precision.cudnn_tf32(_uses_tf32(contender)):
+        yield
 
 
 class Harness:
+    """Keeps the contenders' results for as long as they work on one size."""
+
     def __init__(self) -> None:
         self._subject: tuple[str, Size] | None = None
-        self._entries: dict[str, _Entry] = {}
+        self._results: dict[str, list[Tensor]] = {}
 
-    def __call__(
-        self, benchmark: Any, work: Work, size: Size, contender: str, graphed: bool = False
-    ) -> None:
-        entry = self._checked(work, size, contender)
-        case = entry.case
-        if graphed and not case.capturable:
-            pytest.skip("it waits for the host, so no graph can hold it")
-        with _threads(size.threads), iq.use_backend(case.backend), _flags_of(contender):
-            if entry.peak_bytes is None:
-                entry.peak_bytes = peak_bytes(case.run)
-            run = _captured(case.run) if graphed else case.run
-            time_calls(benchmark, run, at_least=2 if _targeted(size) else 1)
-        benchmark.group = f"{work.name}, {size}{', graphed' * graphed}"
-        benchmark.extra_info.update(
-            work=work.name,
-            size=size.as_json(),
-            contender=contender,
-            ours=contender in work.ours,
-            graphed=graphed,
-            peak_bytes=entry.peak_bytes,
-            flops=case.flops,
-        )
-
-    def _checked(self, work: Work, size: Size, contender: str) -> _Entry:
+    def measure(self, benchmark: Any, work: Work, size: Size, contender: str) -> None:
         if self._subject != (work.name, size):
-            self._subject, self._entries = (work.name, size), {}
+            self._subject, self._results = (work.name, size), {}
+        runs = [call.run for call in self._build(work, size, contender)]
+        self._check(work, size, contender)
+        benchmark.name, benchmark.group = contender, f"{work.name}, {size}"
+        with _settings_of(contender):
+            benchmark.extra_info.update(
+                topic=work.topic,
+                work=work.name,
+                size=dataclasses.asdict(size),
+                contender=contender,
+                ours=contender in work.ours,
+                peak_bytes=peak_bytes(runs[0]),
+            )
+            _time(benchmark, [_captured(run) for run in runs] if size.graphed else runs)
+
+    def _build(self, work: Work, size: Size, contender: str) -> Sequence[Call]:
+        torch.manual_seed(0)
+        calls = work.build(contender.removesuffix(TF32), size)
+        if contender not in self._results:
+            with _settings_of(contender):
+                self._results[contender] = [x.detach().float() for x in calls[0].results()]
+        return calls
+
+    def _check(self, work: Work, size: Size, contender: str) -> None:
         judge = work.peer if contender in work.ours else work.ours[0]
-        for name in (contender, judge):
-            if name not in self._entries:
-                self._entries[name] = _Entry(work, name, size)
-        tf32 = precision.matmul_uses_tf32() or contender.endswith(DEFAULT_FLAGS)
-        tolerance = work.tolerance or (
-            _TF32_TOLERANCE if tf32 and size.dtype == torch.float32 else _TOLERANCES[size.dtype]
-        )
-        pairs = zip(self._entries[contender].results, self._entries[judge].results, strict=True)
+        if judge not in self._results:
+            self._build(work, size, judge)
+        rounds = _uses_tf32(contender) and size.dtype == torch.float32
+        tolerance = work.tolerance or (_TF32_TOLERANCE if rounds else _TOLERANCES[size.dtype])
+        pairs = zip(self._results[contender], self._results[judge], strict=True)
         for k, (got, want) in enumerate(pairs):
             error = float((got - want).norm() / want.norm().clamp(min=1e-30))
             assert error < tolerance, f"result {k} of {contender} is {error:.1e} off {judge}'s"
-        return self._entries[contender]
 
 
-def time_calls(benchmark: Any, run: Callable[[], Any], at_least: int = 1) -> None:
-    """Times calls for a fraction of a second. The first says how many will fit."""
+def _time(benchmark: Any, runs: Sequence[Callable[[], Any]]) -> None:
+    """Times each batch equally often, in turn. A first call says how many turns will fit."""
+    in_turn = itertools.cycle(runs)
 
-    def finished() -> None:
-        run()
+    def call() -> None:
+        next(in_turn)()
         if ON_GPU:
             torch.cuda.synchronize()
 
     time.sleep(0 if ON_GPU else _PAUSE)
     began = time.perf_counter()
-    finished()
+    call()
     once = time.perf_counter() - began
-    rounds = max(round(_SECONDS / once), 3 if once < 0.5 else at_least)
-    benchmark.pedantic(finished, rounds=rounds)
+    rounds = len(runs) * math.ceil(_SECONDS / (len(runs) * once))
+    benchmark.pedantic(call, rounds=rounds, warmup_rounds=len(runs) * (once < _SLOW_CALL))
 
 
 def peak_bytes(run: Callable[[], Any]) -> int:
@@ -182,20 +179,28 @@ def _captured(run: Callable[[], Any]) -> Callable[[], None]:
     return graph.replay
 
 
-@contextlib.contextmanager
-def _threads(count: int | None) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count or before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+def random_input(lengths: Tensor, width: int, size: Size) -> Tensor:
+    """[B, longest, width]. As in a model's activations, the padding is not zero."""
+    return (0.5 * torch.randn(len(lengths), int(lengths.max()), width)).to(DEVICE, size.dtype)
+
+
+def random_gradient(lengths: Tensor, width: int, size: Size) -> Tensor:
+    """The same with zeros as padding, which is the gradient of an output that gets masked."""
+    return random_input(lengths, width, size) * real_tokens(lengths)[..., None]
+
+
+def real_tokens(lengths: Tensor) -> Tensor:
+    """The mask [B, longest], on the device."""
+    return mask_of(lengths, int(lengths.max())).to(DEVICE)
 
 
 def differentiated(
     forward: Callable[[], Sequence[Tensor]], leaves: Sequence[Tensor], seeds: Sequence[Tensor]
-) -> Case:
-    """Forward and backward from the outputs' gradients `seeds`, which are zero at padding."""
+) -> Call:
+    """Forward, then backward from the outputs' gradients `seeds`.
+
+    Outputs are compared wherever their seed is not zero.
+    """
 
     def run() -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         outputs = forward()
@@ -205,4 +210,4 @@ def differentiated(
         outputs, gradients = run()
         return [*(y * (seed != 0) for y, seed in zip(outputs, seeds)), *gradients]
 
-    return Case(run, results)
+    return Call(run, results)

@@ -20,7 +20,8 @@ WIDTH = READER.inputs
 
 
 def word_vectors() -> nn.Embedding:
-    return nn.Embedding(VOCABULARY, WIDTH, padding_idx=PAD).requires_grad_(False)
+    """The padding's vector is not zero either, so a dense layer has no rows to skip."""
+    return nn.Embedding(VOCABULARY, WIDTH).requires_grad_(False)
 
 
 def attended(p: Tensor, q: Tensor, q_mask: Tensor) -> Tensor:

@@ -1,126 +1,193 @@
-"""Turns the benchmarks' JSON into the tables and the plot of docs/performance.md.
+"""Adds runs to bench/results/speed.json, and draws the manual's tables and pictures from it.
 
     pytest bench/ --benchmark-only --benchmark-json bench.json
     python -m bench.report bench.json
 
-It rewrites what stands between the page's two marks for the JSON's device, and nothing else.
-Then it prints the figures that fall short of their limits in targets.py.
+A run replaces only the rows that it measured, for its own machine and number of threads. In the
+README and in docs/performance.md, only what stands between `<!-- x -->` and `<!-- /x -->` changes.
 """
 
 import argparse
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .contests import Contest, Results
-from .plots import plot_speedups
-from .targets import TARGETS, Target
+from .contests import TF32, Comparison, Contest, Machine, load, read_run, save
+from .plots import is_swept, plot_speedups
+from .summary import milliseconds, named, threads, times
+from .workloads import GRU, ITERATIVE, LSTM, MATCH, READER, STANDARD
 
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-TITLES = {"example step": "The example's step", "reader step": "Stock readers' steps"}
+ROOT = Path(__file__).parents[1]
+DATA, PAGE, README = "bench/results/speed.json", "docs/performance.md", "README.md"
+TOPICS = ("accelerate", "training", "inference")
+NOTHING = "Nothing has been measured yet."
 
+HEADLINES = {  # a comparison's label -> the README's words for it
+    f"dense LSTM reader, {READER}": "`accelerate`, step of a reader with LSTMs on padded input",
+    f"dense GRU reader, {READER}": "The same with GRUs",
+    f"packed LSTM reader, {READER}": "The same with LSTMs on packed input",
+    f"packed GRU reader, {READER}": "The same with GRUs on packed input",
+    f"bi-LSTM, {LSTM}": "`BiLSTM`, forward and backward",
+    f"bi-GRU, {GRU}": "`BiGRU`, forward and backward",
+    f"co-attention, {STANDARD}": "`CoAttention`, forward and backward",
+    f"Match-LSTM, {MATCH}": "`MatchLSTM`, forward and backward",
+    f"iterative step, {ITERATIVE}": "Training step of `iterative`",
+    f"bi-LSTM inference, {LSTM.but(batch=1)}": "`BiLSTM` inference, one passage",
+    f"bi-LSTM inference, {LSTM.but(batch=1, length=11)}": "`BiLSTM` inference, 11 tokens",
+}
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 99.5 else f"{value:#.3g}" if value else "0"
-
-
-def measured(results: Results) -> Iterator[tuple[Target, float]]:
-    for target in TARGETS[results.machine["device"]]:
-        with contextlib.suppress(KeyError):
-            yield target, target.figure(results)
-
-
-def headline_table(results: Results) -> str:
-    rows = [[t.label, t.against, f"**{number(x)}{t.unit}**"] for t, x in measured(results)]
-    return table(["Work", "Against", "Measured"], rows)
-
-
-def describe(contest: Contest) -> str:
-    size = contest.size
-    notes = [
-        size.model,
-        contest.work.partition(" step, ")[2],
-        f"{size.batch} × {size.length or 'SQuAD'}",
-        f"{size.inputs} × {size.hidden}" if size.hidden else "",
-        size.as_json()["dtype"].replace("float32", ""),
-        f"{size.threads} thread" if size.threads else "",
-        "graphed" * contest.graphed,
-    ]
-    return ", ".join(filter(None, notes))
+Row = dict[int, Comparison]
+"""One workload on one machine, by the number of threads."""
 
 
-def contest_table(contests: list[Contest], matmul_rate: float | None) -> str:
-    names = list(dict.fromkeys(name for c in contests for name in (*c.ours, *c.peers)))
-    rated = bool(matmul_rate and contests[0].our_best.flops)
-    rows = []
+def merged(stored: Iterable[Contest], measured: Iterable[Contest]) -> list[Contest]:
+    """Rivals are timed in one run, so a contest replaces a stored one whole or not at all."""
+    contests = {contest.key: contest for contest in stored}
+    for new in measured:
+        missing = contests.get(new.key, new).contenders - new.contenders
+        if missing or not (new.ours and new.peers):
+            lacking = ", ".join(sorted(missing)) or ("a peer" if new.ours else "ours")
+            print(f"Not stored, since the run did not time {lacking}: {new.label('ours')}")
+        else:
+            contests[new.key] = new
+    return list(contests.values())
+
+
+def by_hardware(contests: Sequence[Contest]) -> dict[str, list[Contest]]:
+    """The machine with the most rows comes first."""
+    ranked = Counter(contest.machine.hardware for contest in contests).most_common()
+    return {name: [c for c in contests if c.machine.hardware == name] for name, _ in ranked}
+
+
+def rows_of(contests: Iterable[Contest]) -> list[Row]:
+    rows: dict[tuple[str, bool], Row] = {}
     for contest in contests:
-        timings, ours, speedup = contest.ours | contest.peers, contest.our_best, contest.speedup()
-        row = [describe(contest)]
-        row += [number(1e3 * timings[name].seconds) if name in timings else "" for name in names]
-        row += [f"{speedup:.2f}×" + " (slower)" * (round(speedup, 2) < 1)]
-        # ONNX Runtime's memory is not made of torch's tensors.
-        peer_bytes = contest.best_peer.peak_bytes
-        row += [f"{ours.peak_bytes / 1e6:,.1f}" + f" / {peer_bytes / 1e6:,.1f}" * bool(peer_bytes)]
-        if rated:
-            share = ours.flops / ours.seconds / matmul_rate
-            row += ["" if contest.size.threads else f"{share:.0%}"]
-        rows.append(row)
-    header = ["Size", *(f"{name}, ms" for name in names), "Speed-up", "Peak MB, ours / peer"]
-    return table([*header, *["Of matmul rate"] * rated], rows)
+        for comparison in contest.comparisons():
+            key = comparison.label, comparison.peer_name.endswith(TF32)
+            rows.setdefault(key, {})[contest.machine.threads] = comparison
+    return list(rows.values())
 
 
-def section(results: Results, picture: str) -> str:
-    machine = results.machine
-    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    opening = f"{machine['hardware']}; {versions}; `{machine['command']}`."
-    matmul_rate = None
-    if matmul := results.alone.get("matmul"):
-        matmul_rate = matmul.flops / matmul.seconds
-        opening += f"\nA large `torch.mm` runs at {matmul_rate / 1e9:,.0f} GFLOP/s."
-    groups: dict[str, list[Contest]] = {}
-    for contest in results:
-        title = "Training steps" if contest.size.model else contest.work
-        title = TITLES.get(title.partition(", ")[0], title)
-        groups.setdefault(title, []).append(contest)
-    parts = [opening, headline_table(results), f"![Speed-up by length and batch size]({picture})"]
-    for title, contests in groups.items():
-        parts += [f"### {title}", contest_table(contests, matmul_rate)]
-    return "\n\n".join(parts)
+def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(line)} |" for line in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
 
 
-def rewrite(page: Path, results: Results) -> None:
-    device = results.machine["device"]
-    begin, end = f"<!-- {device} results -->", f"<!-- end of {device} results -->"
-    before, _, rest = page.read_text(encoding="utf-8").partition(begin)
-    _, found, after = rest.partition(end)
-    if not found:
-        raise SystemExit(f"{page} lacks the marks {begin} and {end}")
-    picture = f"speedup-{device}.png"
-    plot_speedups(results, page.with_name(picture))
-    text = f"{before}{begin}\n{section(results, picture)}\n{end}{after}"
-    page.write_text(text, encoding="utf-8")
+def speedup_columns(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
+    """The headings, one for each number of threads, and each row's cells. Losses are bold."""
+
+    def cell(comparison: Comparison) -> str:
+        return f"**{times(comparison)}**" if comparison.is_loss else times(comparison)
+
+    counts = sorted({count for row in rows for count in row})
+    headings = [threads(count) if count else "Speed-up" for count in counts]
+    return headings, [[cell(row[n]) if n in row else "" for n in counts] for row in rows]
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def table(rows: Sequence[Row]) -> str:
+    """Our time and memory are those on the most threads."""
+    headings, speedups = speedup_columns(rows)
+    lines = []
+    for row, cells in zip(rows, speedups):
+        c = row[max(row)]
+        peers = " / ".join(dict.fromkeys(row[count].peer_name for count in sorted(row)))
+        # Another runtime's memory is not made of torch's tensors, and reads as zero.
+        memory = f"{c.ours.peak_mb / c.peer.peak_mb:.0%}" if c.peer.peak_mb >= 1 else ""
+        lines.append([c.label, peers, *cells, milliseconds(c.ours.ms), memory])
+    return markdown(["Work", "Fastest peer", *headings, "Ours, ms", "Memory"], lines)
+
+
+def described(contests: Sequence[Contest]) -> str:
+    versions = "; ".join(dict.fromkeys(contest.machine.versions for contest in contests))
+    return f"{contests[0].machine.hardware}, with {versions}"
+
+
+def pictured(machines: dict[str, list[Contest]]) -> dict[Machine, list[Contest]]:
+    """For a CPU and for a GPU: the first machine with sweeps, on its most threads with any."""
+    chosen: dict[str, Machine] = {}
+    for contests in machines.values():
+        if swept := [contest.machine for contest in contests if is_swept(contest)]:
+            chosen.setdefault(swept[0].device, max(swept, key=lambda machine: machine.threads))
+    return {
+        machine: [c for c in machines[machine.hardware] if c.machine.threads == machine.threads]
+        for machine in chosen.values()
+    }
+
+
+def picture_name(machine: Machine) -> str:
+    return f"speedup-{machine.device}.png"
+
+
+def page_blocks(machines: dict[str, list[Contest]]) -> dict[str, str]:
+    """A win that a picture shows is in no table."""
+    pictures = pictured(machines)
+    drawn = {c.key for contests in pictures.values() for c in contests if is_swept(c)}
+    blocks = {
+        "machines": [f"Measured on {described(contests)}." for contests in machines.values()],
+        "pictures": [f"![Speed-up by length and batch size]({picture_name(m)})" for m in pictures],
+    }
+    for topic in TOPICS:
+        blocks[topic] = []
+        for hardware, contests in machines.items():
+            listed = [
+                contest
+                for contest in contests
+                if contest.topic == topic
+                and (contest.key not in drawn or any(c.is_loss for c in contest.comparisons()))
+            ]
+            if listed:
+                blocks[topic] += [f"On {hardware}:"] * (len(machines) > 1)
+                blocks[topic] += [table(rows_of(listed))]
+    return {name: "\n\n".join(parts) or NOTHING for name, parts in blocks.items()}
+
+
+def headline(machines: dict[str, list[Contest]]) -> str:
+    """The README's table, from the first CPU."""
+    contests = next((found for found in machines.values() if found[0].machine.device == "cpu"), [])
+    by_label = {row[max(row)].label: row for row in rows_of(contests)}
+    rows = {words: by_label[label] for label, words in HEADLINES.items() if label in by_label}
+    if not rows:
+        return NOTHING
+    headings, speedups = speedup_columns(list(rows.values()))
+    lines = [[words, *cells] for words, cells in zip(rows, speedups)]
+    header = ["Speed-up over the fastest peer", *headings]
+    return f"{markdown(header, lines)}\n\nMeasured on {described(contests)}."
+
+
+def filled(path: Path, blocks: dict[str, str]) -> str:
+    text = path.read_text(encoding="utf-8")
+    for name, block in blocks.items():
+        marks = re.search(rf"<!-- {name} -->(.*?)<!-- /{name} -->", text, re.DOTALL)
+        if not marks:
+            raise SystemExit(f"{path} lacks the marks <!-- {name} --> and <!-- /{name} -->")
+        text = f"{text[: marks.start(1)]}\n{block}\n{text[marks.end(1) :]}"
+    return text
+
+
+def pages(contests: Sequence[Contest], root: Path) -> dict[Path, str]:
+    """What each page should say."""
+    machines = by_hardware(contests)
+    blocks = {root / PAGE: page_blocks(machines), root / README: {"speed": headline(machines)}}
+    return {path: filled(path, found) for path, found in blocks.items()}
+
+
+def main(arguments: Sequence[str] | None = None, root: Path = ROOT) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("json", type=Path, help="what --benchmark-json wrote")
-    parser.add_argument("--page", type=Path, default=PAGE)
-    options = parser.parse_args(arguments)
-    try:
-        results = Results(options.json)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        parser.error(f"{options.json} is not the JSON of `pytest bench/`: {error!r}")
-    rewrite(options.page, results)
-    for target, figure in measured(results):
-        if not target.met(figure):
-            print(
-                f"{target.label}: {number(figure)}{target.unit}, limit {target.limit}{target.unit}"
-            )
+    parser.add_argument("runs", nargs="*", type=Path, help="what --benchmark-json wrote")
+    contests = load(root / DATA)
+    for path in parser.parse_args(arguments).runs:
+        try:
+            contests = merged(contests, read_run(path))
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            parser.error(f"{path} is not what `pytest bench/ --benchmark-json` writes: {error!r}")
+
+    texts = pages(contests, root)
+    save(contests, root / DATA)
+    for path, text in texts.items():
+        path.write_text(text, encoding="utf-8")
+    for machine, shown in pictured(by_hardware(contests)).items():
+        plot_speedups(shown, named(machine), (root / PAGE).with_name(picture_name(machine)))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What `iq.accelerate` alone gains on code that was written for `torch.nn.LSTM`."""
+"""What `iq.accelerate` alone gains on code that was written for `torch.nn.LSTM` or `GRU`."""
 
 from functools import partial
 from typing import Any
@@ -9,109 +9,88 @@ from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import iterqa_fast as iq
-from examples import accelerate_bidaf as example
+from examples.accelerate_bidaf import PAD, VOCABULARY, Batch, train_step
 
-from . import readers
-from .harness import DEVICE, TURNS, Case, Harness, Work, differentiated
-from .workloads import EXAMPLE, READER, Size, mask_of, random_rows
+from .harness import DEVICE, Call, Measure, Work, cases, differentiated, random_input
+from .readers import READERS
+from .workloads import READER, Size, mask_of
 
-CONTENDERS = ("accelerated", "stock")
-FORMS = ("packed", "dense")
+WITH_DROPOUT = "dropout=True"
 
-# The sizes that published readers use, a decoder's single step, and the two extremes.
-QUICK = [Size(inputs=200, hidden=100)]
-SIZES = [
-    *(Size(16, inputs=2 * width, hidden=width) for width in (50, 80, 100, 120, 128, 150, 200)),
-    Size(batch=4, length=1000, inputs=200, hidden=100),
-    Size(length=11, inputs=200, hidden=100),
-    Size(length=1, inputs=200, hidden=100),
-    Size(batch=1, length=1, inputs=200, hidden=100),
-    Size(inputs=2, hidden=1),
-    Size(batch=4, inputs=600, hidden=300),
-    Size(batch=2, length=11, inputs=400, hidden=1150),
+LAYER = Size(batch=16, inputs=200, hidden=100)
+EXTREMES = [LAYER.but(batch=1, length=1), Size(batch=2, length=11, inputs=400, hidden=1150)]
+"""A decoder's single step, and a layer so wide that `auto` leaves it to torch."""
+OTHER_LAYERS = [
+    *(LAYER.but(inputs=2 * hidden, hidden=hidden) for hidden in (50, 80, 128, 150, 200, 300)),
+    LAYER.but(batch=4, length=1000),
+    LAYER.but(batch=32, length=11),
+    LAYER.but(batch=32, length=1),
 ]
 
 
-def example_batch(size: Size) -> example.Batch:
-    """With the lengths of every other benchmark. The example's own batches draw theirs."""
-
-    def words(lengths: Tensor) -> Tensor:
-        real = mask_of(lengths, int(lengths.max()))
-        return torch.randint(1, example.VOCABULARY, real.shape).masked_fill(~real, example.PAD)
-
-    passages, questions = size.lengths()
-    parts = (words(passages), words(questions), passages // 3, passages // 2)
-    return example.Batch(*(part.to(DEVICE) for part in parts))
+def random_words(lengths: Tensor) -> Tensor:
+    real = mask_of(lengths, int(lengths.max()))
+    return torch.randint(1, VOCABULARY, real.shape).masked_fill(~real, PAD)
 
 
-def example_step(form: str, contender: str, size: Size) -> Case:
-    dropout = 0.2 if "dropout" in form else 0.0
-    model = example.BiDAF(size.hidden, dropout, pack="packed" in form).to(DEVICE)
-    if contender == "accelerated":
-        iq.accelerate(model, dropout=bool(dropout))
-    return training_step(model, size)
-
-
-def reader_step(name: str, contender: str, size: Size) -> Case:
-    model = readers.READERS[name]().to(DEVICE)
-    if contender == "accelerated":
-        iq.accelerate(model, dropout=True)
-    return training_step(model, size)
-
-
-def training_step(model: torch.nn.Module, size: Size) -> Case:
+def reader_step(contender: str, size: Size) -> list[Call]:
     """Contenders are compared without dropout, since their masks may differ."""
-    batch = example_batch(size)
+    model = READERS[size.kind]().to(DEVICE)
+    if contender != "stock":
+        iq.accelerate(model, dropout=contender == WITH_DROPOUT)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
 
-    def results() -> list[Tensor]:
+    def results(batch: Batch) -> list[Tensor]:
         with torch.no_grad():
             logits = model.eval()(batch.passages, batch.questions)
         model.train()
-        return [x[batch.passages != example.PAD] for x in logits]
+        return [x[batch.passages != PAD] for x in logits]
 
-    return Case(partial(example.train_step, model, optimizer, batch), results)
+    def call(passages: Tensor, questions: Tensor) -> Call:
+        parts = (random_words(passages), random_words(questions), passages // 3, passages // 2)
+        batch = Batch(*(part.to(DEVICE) for part in parts))
+        return Call(partial(train_step, model, optimizer, batch), partial(results, batch))
+
+    return [call(*lengths) for lengths in size.batches()]
 
 
-def layer(form: str, contender: str, size: Size) -> Case:
+def layer(contender: str, size: Size) -> list[Call]:
+    """A dense layer reads its padding, so neither the input nor the gradient is zero there."""
     lstm = torch.nn.LSTM(size.inputs, size.hidden, batch_first=True, bidirectional=True).to(DEVICE)
-    if contender == "accelerated":
+    if contender != "stock":
         iq.accelerate(lstm)
-    lengths, _ = size.lengths()
-    x, seed = (random_rows(lengths, n, DEVICE, size.dtype) for n in (size.inputs, 2 * size.hidden))
-    if form == "packed":
+
+    def call(lengths: Tensor) -> Call:
+        x, seed = (random_input(lengths, n, size) for n in (size.inputs, 2 * size.hidden))
+        if size.kind == "dense":
+            leaves = [x.requires_grad_(), *lstm.parameters()]
+            return differentiated(lambda: [lstm(x)[0]], leaves, [seed])
         x, seed = (pack_padded_sequence(part, lengths, True, False) for part in (x, seed))
         leaves = [x.data.requires_grad_(), *lstm.parameters()]
         return differentiated(lambda: [lstm(x)[0].data], leaves, [seed.data])
-    x = x + 0.1 * torch.randn_like(x)  # as in any layer but the first, padding is not zero
-    leaves = [x.requires_grad_(), *lstm.parameters()]
-    return differentiated(lambda: [lstm(x)[0]], leaves, [seed])
+
+    return [call(passages) for passages, _ in size.batches()]
+
+
+def reader_cases(depth: str) -> list[Any]:
+    sizes = [READER.but(kind=name) for name in READERS]
+    return cases(sizes, lambda size: ["ours", WITH_DROPOUT, "stock"], graphs=False)
 
 
 def layer_cases(depth: str) -> list[Any]:
-    return [
-        pytest.param(size, name, form, id=f"{form}-{size}-{name}")
-        for form in FORMS
-        for size in (QUICK if depth == "quick" else SIZES)
-        for name in CONTENDERS
-    ]
+    both_ways = [LAYER, *OTHER_LAYERS, *EXTREMES] if depth == "full" else [LAYER]
+    sizes = [size.but(kind=kind) for kind in ("packed", "dense") for size in both_ways]
+    sizes += [size.but(kind="dense") for size in EXTREMES if depth == "default"]
+    return cases(sizes, lambda size: ["ours", "stock"], graphs=False)
 
 
-@pytest.mark.parametrize("contender", CONTENDERS)
-@pytest.mark.parametrize("form", ["packed"] * TURNS + ["packed, dropout 0.2", "dense"])
-def test_example(benchmark: Any, measure: Harness, form: str, contender: str) -> None:
-    work = Work(f"example step, {form}", partial(example_step, form), "stock", CONTENDERS[:1])
-    measure(benchmark, work, EXAMPLE, contender)
-
-
-@pytest.mark.parametrize("contender", CONTENDERS)
-@pytest.mark.parametrize("name", [name for name in readers.READERS for _ in range(TURNS)])
-def test_reader(benchmark: Any, measure: Harness, name: str, contender: str) -> None:
-    work = Work(f"reader step, {name}", partial(reader_step, name), "stock", CONTENDERS[:1])
-    measure(benchmark, work, READER, contender)
+@pytest.mark.sweep(of=reader_cases)
+def test_reader(measure: Measure, size: Size, contender: str) -> None:
+    form, cell = size.kind.split("-")
+    name = f"{form} {cell.upper()} reader"
+    measure(Work("accelerate", name, reader_step, "stock", ["ours", WITH_DROPOUT]), size, contender)
 
 
 @pytest.mark.sweep(of=layer_cases)
-def test_layer(benchmark: Any, measure: Harness, size: Size, contender: str, form: str) -> None:
-    work = Work(f"nn.LSTM, {form}", partial(layer, form), "stock", CONTENDERS[:1])
-    measure(benchmark, work, size, contender)
+def test_layer(measure: Measure, size: Size, contender: str) -> None:
+    measure(Work("accelerate", f"{size.kind} nn.LSTM", layer, "stock", ["ours"]), size, contender)

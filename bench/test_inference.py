@@ -7,13 +7,24 @@ from typing import Any
 
 import pytest
 import torch
+from torch import Tensor
 
 import iterqa_fast as iq
 
 from . import runtimes
-from .harness import DEVICE, ON_GPU, OURS, Case, Harness, Work, backend_of, cases
-from .test_recurrence import forward_flops, prepare
-from .workloads import ONE_PASSAGE, SERVED, STANDARD, Size, mask_of, sweep
+from .harness import (
+    BACKENDS,
+    ON_GPU,
+    Call,
+    Measure,
+    Work,
+    cases,
+    in_each_precision,
+    random_input,
+    real_tokens,
+)
+from .test_recurrence import layer_of, lengths_for
+from .workloads import LSTM, Size, sweep
 
 RUNTIMES = {
     "onnxruntime": runtimes.onnx_runtime,
@@ -26,7 +37,7 @@ INT8_TOLERANCE = 3e-2  # between two roundings of the same layer
 
 
 def torch_int8(ours: iq.nn.BiLSTM) -> Any:
-    """`quantize_dynamic`, for passages of one length."""
+    """`quantize_dynamic`, for a batch without padding."""
     stock = torch.nn.LSTM(ours.input_size, ours.hidden_size, batch_first=True, bidirectional=True)
     stock.load_state_dict(ours.state_dict())
     with warnings.catch_warnings(action="ignore"):  # torch has deprecated it
@@ -34,56 +45,62 @@ def torch_int8(ours: iq.nn.BiLSTM) -> Any:
     return lambda x, lengths: model(x)[0]
 
 
-def inference(contender: str, size: Size) -> Case:
-    layer, x, lengths = prepare(contender, size)
-    real = mask_of(lengths.to(DEVICE), x.shape[1])
-    call: Any = layer
-    if contender == "int8":
-        iq.quantize(layer)
-    elif contender == "torch int8":
-        call = torch_int8(layer)
-    elif contender in RUNTIMES:
-        call, x, lengths = RUNTIMES[contender](layer), x.transpose(0, 1).contiguous(), lengths.int()
+def inference(contender: str, size: Size) -> list[Call]:
+    layer: Any = layer_of(contender, size)
+    with torch.random.fork_rng():  # so that every contender draws the same inputs
+        if contender == "ours":
+            iq.quantize(layer)
+        elif contender == "torch int8":
+            layer = torch_int8(layer)
+        elif contender in RUNTIMES:
+            layer = RUNTIMES[contender](layer)
 
-    def run() -> torch.Tensor:
-        with torch.inference_mode():
-            return call(x, lengths)
+    def call(lengths: Tensor) -> Call:
+        x, given = random_input(lengths, size.inputs, size), lengths_for(contender, lengths)
+        if contender in RUNTIMES:
+            x, given = x.transpose(0, 1).contiguous(), given.int()
 
-    return Case(
-        run,
-        lambda: [run().flatten(2)[real]],
-        forward_flops(size),
-        contender != "packed",
-        backend_of(contender),
-    )
+        def run() -> Tensor:
+            with torch.inference_mode():
+                return layer(x, given)
+
+        return Call(run, lambda: [run().flatten(2)[real_tokens(lengths)]])
+
+    return [call(passages) for passages, _ in size.batches()]
 
 
 def float_cases(depth: str) -> list[Any]:
     def contenders(size: Size) -> list[str]:
         # On a batch of different lengths, OpenVINO's result is not the layer's.
-        others = ["onnxruntime", *["openvino"] * (HAS_OPENVINO and size.length is not None)]
-        return [*OURS, "two calls", "packed", *([] if ON_GPU else others)]
+        others = ["onnxruntime", *["openvino"] * (HAS_OPENVINO and not size.has_padding)]
+        return [*BACKENDS, "two calls", "packed", *([] if ON_GPU else others)]
 
-    sizes = [ONE_PASSAGE, *sweep(STANDARD, depth, ON_GPU, hidden=(120,))]
-    sizes += [] if depth == "quick" else [ONE_PASSAGE.but(length=n) for n in (1, 11)]
-    sizes += [] if depth == "quick" else [ONE_PASSAGE.but(inputs=400, hidden=200)]
+    one = LSTM.but(batch=1)
+    sizes = [*in_each_precision(LSTM), one, one.but(length=11), *sweep(LSTM, depth)]
+    sizes += [one.but(length=1)] * (depth != "quick")
+    sizes += [one.but(inputs=400, hidden=200)] * (depth == "full" and not ON_GPU)
     return cases(sizes, contenders)
 
 
 def int8_cases(depth: str) -> list[Any]:
-    names = ["int8", "onnxruntime int8", "torch int8", *["openvino default"] * HAS_OPENVINO]
-    return cases(SERVED[:1] if depth == "quick" else SERVED, lambda size: names)
+    one, many = LSTM.but(batch=1), LSTM.but(batch=24, length=150)
+    chosen = {
+        "quick": [(one, 100)],
+        "default": [(one, 100), (many, 200)],
+        "full": [(size, hidden) for size in (one, many) for hidden in (50, 100, 200)],
+    }
+    sizes = [size.but(inputs=2 * hidden, hidden=hidden) for size, hidden in chosen[depth]]
+    names = ["ours", "onnxruntime int8", "torch int8", *["openvino default"] * HAS_OPENVINO]
+    return cases(sizes, lambda size: names, graphs=False)
 
 
 @pytest.mark.sweep(of=float_cases)
-def test_inference(
-    benchmark: Any, measure: Harness, size: Size, contender: str, graphed: bool
-) -> None:
-    measure(benchmark, Work("bi-LSTM inference", inference, "two calls"), size, contender, graphed)
+def test_inference(measure: Measure, size: Size, contender: str) -> None:
+    measure(Work("inference", "bi-LSTM inference", inference, "two calls"), size, contender)
 
 
 @pytest.mark.skipif(ON_GPU, reason="int8 is for the CPU")
 @pytest.mark.sweep(of=int8_cases)
-def test_int8(benchmark: Any, measure: Harness, size: Size, contender: str, graphed: bool) -> None:
-    work = Work("bi-LSTM inference in int8", inference, "two calls", ["int8"], INT8_TOLERANCE)
-    measure(benchmark, work, size, contender, graphed)
+def test_int8(measure: Measure, size: Size, contender: str) -> None:
+    work = Work("inference", "int8 inference", inference, "two calls", ["ours"], INT8_TOLERANCE)
+    measure(work, size, contender)

@@ -9,57 +9,80 @@ from torch.nn.functional import cross_entropy, pad
 
 import iterqa_fast as iq
 
-from .harness import DEVICE, ON_GPU, OURS, Case, Harness, Work, backend_of, cases, differentiated
-from .workloads import Size, mask_of, random_rows, sweep
+from .harness import (
+    BACKENDS,
+    DEVICE,
+    Call,
+    Measure,
+    Work,
+    cases,
+    differentiated,
+    in_each_precision,
+    random_input,
+    real_tokens,
+)
+from .workloads import Size, sweep
 
 MAX_LEN = 15
-SERVING = OURS[-1:]  # the span ops have one kernel for each device
+SERVING = BACKENDS[-1:]  # the span ops have one kernel for each device
+LOGITS = Size(inputs=0, hidden=0)
 
 
-def random_logits(size: Size) -> tuple[list[Tensor], Tensor]:
-    lengths, _ = size.lengths()
-    logits = [random_rows(lengths, 1, DEVICE, size.dtype)[..., 0] for _ in range(2)]
-    return logits, mask_of(lengths.to(DEVICE), int(lengths.max()))
+def random_logits(lengths: Tensor, size: Size) -> list[Tensor]:
+    return [random_input(lengths, 1, size)[..., 0] for _ in range(2)]
 
 
-def span_loss(contender: str, size: Size) -> Case:
-    logits, mask = random_logits(size)
-    gold = mask.sum(1) // 2
-
-    def forward() -> list[Tensor]:
-        if contender != "eager":
-            return [iq.ops.span_loss(*logits, gold, gold, mask)]
-        start, end = (cross_entropy(x.masked_fill(~mask, -torch.inf).float(), gold) for x in logits)
-        return [start + end]
-
-    seed = torch.ones((), device=DEVICE)
-    case = differentiated(forward, [x.requires_grad_() for x in logits], [seed])
-    return case._replace(backend=backend_of(contender))
+def eager_span_loss(
+    start: Tensor, end: Tensor, gold_start: Tensor, gold_end: Tensor, mask: Tensor
+) -> Tensor:
+    start, end = (x.masked_fill(~mask, -torch.inf).float() for x in (start, end))
+    return cross_entropy(start, gold_start) + cross_entropy(end, gold_end)
 
 
-def best_spans(contender: str, size: Size) -> Case:
-    logits, mask = random_logits(size)
+def eager_best_spans(start: Tensor, end: Tensor, mask: Tensor, max_len: int) -> tuple[Tensor, ...]:
+    start, end = (x.float().masked_fill(~mask, -torch.inf) for x in (start, end))
+    ends = pad(end, (0, max_len - 1), value=-torch.inf).unfold(1, max_len, 1)
+    scores, places = (start[..., None] + ends).flatten(1).max(1, keepdim=True)
+    return places // max_len, places // max_len + places % max_len, scores
 
-    def run() -> tuple[Tensor, ...]:
-        if contender != "eager":
-            return iq.ops.best_spans(*logits, mask, MAX_LEN)
-        start, end = (x.float().masked_fill(~mask, -torch.inf) for x in logits)
-        ends = pad(end, (0, MAX_LEN - 1), value=-torch.inf).unfold(1, MAX_LEN, 1)
-        scores, places = (start[..., None] + ends).flatten(1).max(1, keepdim=True)
-        return places // MAX_LEN, places // MAX_LEN + places % MAX_LEN, scores
 
-    return Case(run, run, backend=backend_of(contender))
+def span_loss(contender: str, size: Size) -> list[Call]:
+    function = eager_span_loss if contender == "eager" else iq.ops.span_loss
+
+    def call(lengths: Tensor) -> Call:
+        logits = [x.requires_grad_() for x in random_logits(lengths, size)]
+        mask, gold = real_tokens(lengths), (lengths // 2).to(DEVICE)
+        seed = torch.ones((), device=DEVICE)
+        return differentiated(lambda: [function(*logits, gold, gold, mask)], logits, [seed])
+
+    return [call(passages) for passages, _ in size.batches()]
+
+
+def best_spans(contender: str, size: Size) -> list[Call]:
+    function = eager_best_spans if contender == "eager" else iq.ops.best_spans
+
+    def call(lengths: Tensor) -> Call:
+        logits, mask = random_logits(lengths, size), real_tokens(lengths)
+
+        def run() -> tuple[Tensor, ...]:
+            return function(*logits, mask, MAX_LEN)
+
+        return Call(run, run)
+
+    return [call(passages) for passages, _ in size.batches()]
 
 
 def span_cases(depth: str) -> list[Any]:
-    return cases(sweep(Size(inputs=0, hidden=0), depth, ON_GPU), lambda size: [*SERVING, "eager"])
+    sizes = [*in_each_precision(LOGITS), *sweep(LOGITS, depth)]
+    sizes += [LOGITS.but(batch=8)] * (depth == "default")
+    return cases(sizes, lambda size: [*SERVING, "eager"])
 
 
 @pytest.mark.sweep(of=span_cases)
-def test_loss(benchmark: Any, measure: Harness, size: Size, contender: str, graphed: bool) -> None:
-    measure(benchmark, Work("span loss", span_loss, "eager", SERVING), size, contender, graphed)
+def test_loss(measure: Measure, size: Size, contender: str) -> None:
+    measure(Work("training", "span loss", span_loss, "eager", SERVING), size, contender)
 
 
 @pytest.mark.sweep(of=span_cases)
-def test_best(benchmark: Any, measure: Harness, size: Size, contender: str, graphed: bool) -> None:
-    measure(benchmark, Work("best spans", best_spans, "eager", SERVING), size, contender, graphed)
+def test_best(measure: Measure, size: Size, contender: str) -> None:
+    measure(Work("inference", "best spans", best_spans, "eager", SERVING), size, contender)
