@@ -42,8 +42,6 @@ class Reader:
         no_answer_threshold: the margin under which a reader that can abstain does so.
     """
 
-    no_answer_threshold = 0.0
-
     def __init__(
         self, model: nn.Module, vectors: WordVectors, config: dict[str, Any], device: torch.device
     ) -> None:
@@ -51,6 +49,7 @@ class Reader:
         self.vectors = vectors
         self.config = config
         self.device = device
+        self.no_answer_threshold = 0.0
 
     @property
     def max_answer_tokens(self) -> int:
@@ -203,7 +202,7 @@ def load(
     vectors = folder.read_vectors()
     # Initialising the weights that are about to be replaced must not use up the caller's seed.
     with folder.reading(CONFIG), torch.random.fork_rng(devices=[]):
-        model = _build(config, vectors.matrix)
+        model = _build(config, vectors.matrix).float()  # whatever torch's default dtype is
     tensors = folder.read_tensors(file)
     try:
         model.load_state_dict(

@@ -24,7 +24,7 @@ from iterqa_fast.data.squad import read_examples
 from iterqa_fast.data.vectors import WordVectors, read_vectors
 
 # Raise this when the tokeniser, a reader or an entry's layout changes.
-_FORMAT = 3
+_FORMAT = 4
 _HASHED_BYTES = 64 << 20
 _KEPT_ENTRIES = 12
 

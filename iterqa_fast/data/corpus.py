@@ -22,7 +22,7 @@ from torch.nn.functional import embedding
 from iterqa_fast.data.batches import AnyBatch, Batch, SpeltBatch
 from iterqa_fast.data.examples import Example
 from iterqa_fast.data.spelling import spell
-from iterqa_fast.data.tokenizer import tokenize
+from iterqa_fast.data.tokenizer import WordIds, tokenize
 from iterqa_fast.data.vectors import WordVectors
 from iterqa_fast.errors import InputError
 
@@ -278,9 +278,7 @@ class _TokenStore:
         self.ids = array("i", [0])
         self.starts = array("i", [0])
         self.ends = array("i", [0])
-        self._known = vectors.index
-        self._first_unknown = len(vectors.words)
-        self._unknown: dict[str, int] = {}
+        self._word_ids = WordIds(vectors.index, len(vectors.words), vectors.tokenizer)
         self._tokenizer = vectors.tokenizer
         self._texts = [""]
         self._counts = [1]
@@ -291,8 +289,7 @@ class _TokenStore:
         self._texts.append(text)
         self._counts.append(len(tokens.words))
         offset = len(self.ids)
-        known = self._known
-        self.ids.extend([known[w] if w in known else self._unknown_id(w) for w in tokens.words])
+        self.ids.extend([self._word_ids[word] for word in tokens.words])
         self.starts.extend(tokens.starts)
         self.ends.extend(tokens.ends)
         return offset, len(tokens.words)
@@ -300,10 +297,9 @@ class _TokenStore:
     def spellings(self) -> np.ndarray:
         sizes = np.array([len(text) for text in self._texts])
         shifts = np.repeat(sizes.cumsum() - sizes, self._counts)
-        return spell("".join(self._texts), shifts + self.starts, shifts + self.ends)
-
-    def _unknown_id(self, word: str) -> int:
-        return self._unknown.setdefault(word, self._first_unknown + len(self._unknown))
+        return spell(
+            "".join(self._texts), shifts + self.starts, shifts + self.ends, self._tokenizer
+        )
 
     def gold_span(self, example: Example, offset: int, length: int) -> tuple[int, int]:
         """The first and last passage token that the example's first usable answer touches."""

@@ -13,7 +13,7 @@ from iterqa_fast.data import tables
 from iterqa_fast.data.examples import Example, GoldAnswer
 from iterqa_fast.data.files import FilePath, decode, parse_json_values, read_bytes
 from iterqa_fast.data.placing import Passage
-from iterqa_fast.data.tokenizer import UNICODE
+from iterqa_fast.data.tokenizer import FOLDED
 from iterqa_fast.errors import InputError
 
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False, "": False}
@@ -30,7 +30,7 @@ class _Row(NamedTuple):
 
 
 def read_examples(
-    path: FilePath, *, keep_unanswerable: bool = False, rule: str = UNICODE
+    path: FilePath, *, keep_unanswerable: bool = False, rule: str = FOLDED
 ) -> tuple[list[Example], list[str]]:
     """The examples in a file, and notices that count what was repaired or left out.
 

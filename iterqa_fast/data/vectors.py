@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from iterqa_fast.data.files import FilePath, open_binary
-from iterqa_fast.data.tokenizer import FORMAT_1, UNICODE, lookup_form
+from iterqa_fast.data.folding import fold
+from iterqa_fast.data.tokenizer import FOLDED, RULES
 from iterqa_fast.errors import InputError
 
 NO_ANSWER_WORD = "<no answer>"
@@ -35,21 +36,24 @@ class WordVectors:
 
     words: list[str]
     matrix: torch.Tensor
-    tokenizer: str = UNICODE
+    tokenizer: str = FOLDED
     no_answer: bool = False
     spelt: bool = False
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Vectors that release 0.1 pickled name no rule, because there was only one."""
-        self.__dict__.update({"tokenizer": FORMAT_1} | state)
-
     @cached_property
     def index(self) -> dict[str, int]:
-        """Look-up word to row. "Paris" stands in for "paris" only where that has no row."""
-        index = {word: row for row, word in enumerate(self.words)}
-        for row, word in enumerate(self.words):
-            index.setdefault(lookup_form(word), row)
+        """Word to row. "Paris" stands in for "paris", and "café" for "cafe", if that has no row."""
+        index = self._rows_by_lookup_form()
+        if self.tokenizer == FOLDED:
+            for row, word in enumerate(self.words):
+                index.setdefault(fold(word), row)
         return index
+
+    def _rows_by_lookup_form(self) -> dict[str, int]:
+        rows = {word: row for row, word in enumerate(self.words)}
+        for row, word in enumerate(map(RULES[self.tokenizer].form, self.words)):
+            rows.setdefault(word, row)
+        return rows
 
     @property
     def no_answer_id(self) -> int | None:
@@ -67,9 +71,10 @@ class WordVectors:
         return replace(self, words=[*self.words, NO_ANSWER_WORD], matrix=matrix, no_answer=True)
 
     def extended(self, other: "WordVectors") -> "WordVectors":
-        """These vectors, followed by those of `other` whose words they cannot look up."""
+        """These vectors, followed by those of `other` whose words have none of their own."""
         own = self.with_marker(False)
-        rows = [row for row, word in enumerate(other.words) if lookup_form(word) not in own.index]
+        known, form = own._rows_by_lookup_form(), RULES[own.tokenizer].form
+        rows = [row for row, word in enumerate(other.words) if form(word) not in known]
         words = own.words + [other.words[row] for row in rows]
         matrix = torch.cat([own.matrix, other.matrix[rows]])
         return replace(own, words=words, matrix=matrix).with_marker(self.no_answer)

@@ -15,7 +15,7 @@ from iterqa_fast.answering.device import pick_device
 from iterqa_fast.answering.reader import Reader, load
 from iterqa_fast.console import Terminal
 from iterqa_fast.data import Corpus, Example, WordVectors, read_examples
-from iterqa_fast.data.tokenizer import UNICODE
+from iterqa_fast.data.tokenizer import FOLDED
 from iterqa_fast.errors import InputError
 from iterqa_fast.models.ensemble import Ensemble
 from iterqa_fast.runs import outputs
@@ -56,8 +56,8 @@ def build_ensemble(
         spelt = any(member.vectors.spelt for member in members)
         vectors = dataclasses.replace(members[0].vectors, spelt=spelt)
         if any(member.vectors.tokenizer != vectors.tokenizer for member in members):
-            terminal.say("The members cut text by different rules. The ensemble takes the newer.")
-            vectors = dataclasses.replace(vectors, tokenizer=UNICODE)
+            terminal.say("The members cut text by different rules. The ensemble takes the newest.")
+            vectors = dataclasses.replace(vectors, tokenizer=FOLDED)
         longest = max(member.config["max_answer_tokens"] for member in members)
         holdout = Corpus.encode(_shared_holdout(sources), vectors)
         corpora = {"holdout": holdout}

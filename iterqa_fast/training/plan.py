@@ -11,7 +11,7 @@ import torch
 from iterqa_fast.console import Terminal
 from iterqa_fast.data import WordVectors, download, load_vectors
 from iterqa_fast.data.demo import demo_task
-from iterqa_fast.data.tokenizer import UNICODE
+from iterqa_fast.data.tokenizer import FOLDED
 from iterqa_fast.errors import InputError
 from iterqa_fast.models import default_options
 from iterqa_fast.runs.config import Config, settings_of
@@ -37,7 +37,7 @@ class Plan:
     sources: Sources
     parent: str | None = None
     format_version: int = FORMAT_VERSION
-    tokenizer: str = UNICODE
+    tokenizer: str = FOLDED
 
 
 def new_plan(sources: Sources, changes: Mapping[str, Any], parent: str | None) -> Plan:

@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 
 import onnx
@@ -100,7 +101,16 @@ def test_an_export_answers_alone_as_its_run_does(trained, files, tmp_path):
     pairs = [(e.question, e.context) for e in read_examples(files.dev)[0]]
     pairs += [(q, c.replace(" in ", " (in ").replace(".", ").")) for q, c in pairs]
     pairs += [("", "Ada lives in Oslo"), ("Who?", ""), ("Is Zoë in Oslo?", "ZOË is in Oslo.")]
+    pairs += [("Who lives in ＯＳＬＯ?", "Adas li-\nves in Ósló, and Chén in Limas.")]
     check_standalone(trained, tmp_path / "new/out", pairs)
+
+
+def test_an_export_keeps_the_rule_of_a_stored_run(trained, tmp_path):
+    folder = RunFolder(shutil.copytree(trained, tmp_path / "run"))
+    folder.write_config(folder.read_config() | {"tokenizer": "unicode"})
+    pair = ("Where does Ada live?", "Ada li-\nves in Ósló and in Lima.")
+    check_standalone(folder.path, tmp_path / "out", [pair])
+    assert iq.load(folder.path).answer(*pair) != iq.load(trained).answer(*pair)
 
 
 @pytest.mark.parametrize("name", ["baseline", "iterative-max"])
@@ -113,8 +123,9 @@ def test_an_export_abstains_as_its_run_does(files, tmp_path, name):
     middle = sum(sorted(margins.values())[9:11]) / 2
     record = Record(no_answer_threshold=middle)
     folder.write_tensors(BEST, folder.read_tensors(BEST), record)
-    answers = check_standalone(run, tmp_path / "out", [(e.question, e.context) for e in examples])
-    assert answers.count("") == 10
+    pairs = [(e.question, e.context) for e in examples]
+    answers = check_standalone(run, tmp_path / "out", [*pairs, ("Ｗho?", "Ａda li-\nves in Ósló")])
+    assert answers[:-1].count("") == 10
     for flags, empty in [([], 10), (["--no-abstain"], 0)]:
         iterqa("predict", run, files.dev, "--out", tmp_path / "p.json", *flags)
         assert list(read_json(tmp_path / "p.json").values()).count("") == empty

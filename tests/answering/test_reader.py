@@ -1,5 +1,4 @@
-import copy
-import pickle
+import shutil
 import warnings
 
 import numpy as np
@@ -10,6 +9,7 @@ import iterqa_fast as iq
 from iterqa_fast.answering import Answer, decoding
 from iterqa_fast.data import Corpus, Example, corpus, read_examples, tokenize
 from iterqa_fast.errors import CoverageWarning, InputError
+from iterqa_fast.runs.folder import RunFolder
 from tests.answering.helpers import scripted
 from tests.commands import process
 
@@ -154,19 +154,24 @@ def test_text_that_the_vectors_barely_cover_gets_a_notice(reader):
         reader.answer("Who?", "Zoë Kim")
 
 
-def test_a_reader_that_release_0_1_pickled_keeps_its_tokeniser(reader):
-    old = copy.deepcopy(reader)
-    vars(old.vectors).clear()
-    vars(old.vectors).update(words=reader.vectors.words, matrix=reader.vectors.matrix)
-    old.config.pop("max_answer_tokens", None)
-    content = pickle.dumps([old, Answer("a", 0, 1, 0.5)], protocol=2)
-    for now, then in [(b"reader", b"reader"), (b"spans", b"decoding")]:
-        assert b"iterqa_fast.answering." + now in content
-        content = content.replace(b"iterqa_fast.answering." + now, b"iterqa_fast.training." + then)
-    loaded, answer = pickle.loads(content)
-    assert answer == Answer("a", 0, 1, 0.5)
-    assert len(loaded.top_answers(QUESTION, "2.75bn", 10)) == 6
-    assert len(reader.top_answers(QUESTION, "2.75bn", 10)) == 1
+@pytest.mark.parametrize("name", iq.models.NAMES)
+def test_torchs_default_dtype_changes_no_answer(trained, tmp_path, name):
+    folder = RunFolder(shutil.copytree(trained, tmp_path / "run"))
+    options = {"hidden_size": 4}
+    folder.write_config(folder.read_config() | {"model": name, "options": options})
+    model = iq.models.build(name, folder.read_vectors().matrix, **options)
+    folder.write_tensors("best.safetensors", model.state_dict())
+
+    def answers():
+        reader = iq.load(folder.path, device="cpu")
+        return reader.top_answers(QUESTION, CONTEXT), reader.search(QUESTION, [CONTEXT])
+
+    usual = answers()
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert answers() == usual
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_dir_shows_the_whole_api():

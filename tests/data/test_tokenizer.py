@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from iterqa_fast.data import tokenize, tokenizer
-from iterqa_fast.data.tokenizer import FORMAT_1, RULES, UNICODE, lookup_form
+from iterqa_fast.data import folding, tokenize, tokenizer
+from iterqa_fast.data.folding import lookup_form
+from iterqa_fast.data.tokenizer import FOLDED, FORMAT_1, RULES, UNICODE
 from tests.data.samples import seeded, texts
 
 
@@ -41,7 +42,8 @@ def test_words(text, words, rule):
     ],
 )
 def test_text_is_cut_where_people_would_except_by_the_old_rule(text, words, in_format_1):
-    assert tokenize(text).words == words.split()
+    assert tokenize(text, UNICODE).words == words.split()
+    assert tokenize(text).words == words.replace("\u200c", "").replace("\u200d", "").split()
     assert tokenize(text, FORMAT_1).words == in_format_1.split()
 
 
@@ -49,8 +51,27 @@ def test_text_is_cut_where_people_would_except_by_the_old_rule(text, words, in_f
 def test_a_heap_of_accents_is_never_sorted(rule, monkeypatch):
     """Sorting them, as composing does, takes quadratic time."""
     monkeypatch.setattr(tokenizer, "unicodedata", None)
+    monkeypatch.setattr(folding, "unicodedata", None)
     text = "a" + "\u0301\u0316" * 50_000
     assert tokenize(text, rule) == ([text], [0], [len(text)])
+    assert folding.fold(text) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "in_unicode"),
+    [
+        ("ﬁlter ＡＢ１ CO₂ İzmir", "filter ab1 co2 izmir", "ﬁlter ａｂ１ co₂ i\u0307zmir"),
+        ("ob-\nserve ob- \r\n serve", "observe observe", "ob - serve ob - serve"),
+        ("ré\xad\nsumé", "résumé", "ré sumé"),
+        ("Jean-\nPaul 1914-\n18 a-\n\nb", "jean - paul 1914 - 18 a - b", None),
+        ("10² cancer¹", "10 2 cancer 1", "10² cancer¹"),
+        ("3월 부산에서", "3 월 부 산 에 서", "3월 부산에서"),
+        (unicodedata.normalize("NFD", "부산"), "부 산", "부산"),
+    ],
+)
+def test_only_the_rule_of_new_runs_folds(text, words, in_unicode):
+    assert tokenize(text).words == words.split()
+    assert tokenize(text, UNICODE).words == (in_unicode or words).split()
 
 
 def test_offsets_survive_letters_that_grow_when_lower_cased():
@@ -84,7 +105,9 @@ def test_leading_space_only_shifts_the_offsets(text):
 
 
 @seeded
-@given(st.text("a1sS_.,' ", max_size=30) | st.text(st.characters(codec="ascii"), max_size=30))
+@given(st.text("a1sS_.,' -\r\n", max_size=30) | st.text(st.characters(codec="ascii"), max_size=30))
 def test_the_short_cut_for_ascii_follows_the_rule(text):
     _, starts, ends = tokenize(text)
-    assert list(zip(starts, ends)) == [match.span() for match in RULES[UNICODE].finditer(text)]
+    assert list(zip(starts, ends)) == [
+        match.span() for match in RULES[FOLDED].pattern.finditer(text)
+    ]

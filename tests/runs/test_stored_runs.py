@@ -55,12 +55,12 @@ def test_fine_tuning_format_1_makes_a_run_of_todays_format(tmp_path):
     data = data_of(FORMAT_1)
     assert "18 train" in iterqa("train", *data, *flags, "--epochs", 1, "--out", tmp_path / "new")
     config = read_json(tmp_path / "new/config.json")
-    assert (config["format_version"], config["tokenizer"]) == (2, "unicode")
+    assert (config["format_version"], config["tokenizer"]) == (2, "folded")
     held_out = (run / "holdout.jsonl" for run in (FORMAT_1 / "run", tmp_path / "new"))
     old, new = (read_examples(path)[0][0] for path in held_out)
     assert old.answers[0].start < len("In 1915") < new.answers[0].start
 
     members = [FORMAT_1 / "run", tmp_path / "new"]
     output = iterqa("ensemble", *members, *data[2:], "--out", tmp_path / "both")
-    assert "takes the newer" in output
+    assert "takes the newest" in output
     assert iq.load(tmp_path / "both").answer("Who?", "Ada").text == "Ada"

@@ -20,6 +20,7 @@ RULES = "reader.json"
 _MODULES = (
     "answering/export/answer.py",
     "answering/brackets.py",
+    "data/folding.py",
     "data/tokenizer.py",
     "data/spelling.py",
 )
@@ -52,7 +53,7 @@ def _rules(reader: Reader) -> dict[str, object]:
     vectors = reader.vectors
     return {
         "tokenizer": vectors.tokenizer,
-        "token_pattern": tokenizer.RULES[vectors.tokenizer].pattern,
+        "token_pattern": tokenizer.RULES[vectors.tokenizer].pattern.pattern,
         "first_unknown_id": len(vectors.words),
         "max_answer_tokens": reader.max_answer_tokens,
         "no_answer_id": vectors.no_answer_id,

@@ -16,7 +16,7 @@ import onnxruntime
 
 from iterqa_fast.answering.brackets import Brackets
 from iterqa_fast.data.spelling import spell
-from iterqa_fast.data.tokenizer import FORMAT_1, Tokens, tokenize
+from iterqa_fast.data.tokenizer import FORMAT_1, Tokens, WordIds, tokenize
 
 
 class Reader:
@@ -54,21 +54,17 @@ class Reader:
 
     def _log_probabilities(self, **texts: tuple[str, Tokens]) -> np.ndarray:
         """[2, M]: of the start and of the end at each token, the no-answer marker included."""
-        unknown: dict[str, int] = {}
-
-        def word_id(word: str) -> int:
-            if word in self.vocabulary:
-                return self.vocabulary[word]
-            return unknown.setdefault(word, self.rules["first_unknown_id"] + len(unknown))
-
+        rule = self.rules["tokenizer"]
+        word_ids = WordIds(self.vocabulary, self.rules["first_unknown_id"], rule)
         feed = {}
         for name, (text, tokens) in texts.items():
-            ids, spans = [*map(word_id, tokens.words)], [*zip(tokens.starts, tokens.ends)]
+            ids, spans = [word_ids[w] for w in tokens.words], [*zip(tokens.starts, tokens.ends)]
             if name == "passage" and self.rules["no_answer_id"] is not None:
                 ids, spans = [self.rules["no_answer_id"], *ids], [(0, 0), *spans]
             feed[f"{name}_ids"] = np.array([ids or [0]], dtype=np.int64)
             feed[f"{name}_lengths"] = np.array([len(ids)], dtype=np.int64)
-            feed[f"{name}_spellings"] = spell(text, *np.array(spans or [(0, 0)]).T)[None]
+            starts, ends = zip(*spans or [(0, 0)])
+            feed[f"{name}_spellings"] = spell(text, starts, ends, rule)[None]
         wanted = {given.name: feed[given.name] for given in self.session.get_inputs()}
         logits = np.concatenate(self.session.run(None, wanted))
         return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
