@@ -1,12 +1,15 @@
-"""What setup.py makes of TORCH_CUDA_ARCH_LIST."""
+"""What setup.py makes of TORCH_CUDA_ARCH_LIST, and what becomes of other makers' GPUs."""
 
 import runpy
 import sys
 from unittest import mock
 
 import pytest
+import torch
 from setuptools.errors import CompileError
 
+from iterqa_kernels import native
+from iterqa_kernels.cuda.runtime import Runtime
 from tests.cuda.binary import ROOT
 
 AMPERE, TURING = "-gencode arch=compute_80,code=", "-gencode arch=compute_75,code="
@@ -53,3 +56,10 @@ def test_lists_as_torch_takes_them(flags, caplog, listed, expected, warning):
 def test_lists_that_cannot_be_built(flags, listed, reason):
     with pytest.raises(CompileError, match=reason):
         flags(listed)
+
+
+@pytest.mark.parametrize(("hip", "reason"), [(None, "install nvcc"), ("7.0", "for NVIDIA GPUs")])
+def test_only_an_nvidia_gpu_is_told_to_install_nvcc(monkeypatch, hip, reason):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(native, "load", lambda name: "install nvcc")
+    assert Runtime().refusal("attention", torch.device("cuda", 0), 8).endswith(reason)

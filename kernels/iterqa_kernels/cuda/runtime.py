@@ -62,6 +62,8 @@ class Runtime:
         return self._refusal(op, device, *sizes)
 
     def _ask(self, op: str, device: torch.device, first: int, second: int = 0) -> str | None:
+        if torch.version.hip:  # ROCm calls its devices "cuda" too
+            return "its kernels are written for NVIDIA GPUs"
         library = self.library()
         if isinstance(library, str):
             return library
