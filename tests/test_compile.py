@@ -13,7 +13,7 @@ import iterqa_fast as iq
 from iterqa_fast.ops._dispatch.backends import KERNELS
 from iterqa_fast.reference.masking import length_mask
 from tests.models.helpers import with_spellings
-from tests.targets import NEEDS_GPU, assert_close
+from tests.targets import NEEDS_GPU, TARGETS, assert_close
 
 DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
 BATCHES = [([7, 3, 5], [4, 2, 1]), ([2, 9, 6, 8], [3, 5, 0, 2]), ([11, 4], [6, 6])]
@@ -204,8 +204,6 @@ def call_match_lstm(device):
 
 @torch.no_grad()
 def call_int8_recurrence(device):
-    if device != "cpu":
-        pytest.skip("it is for the CPU")
     iq.quantize(layer := iq.nn.BiLSTM(5, 3))
     return [layer(randn(device, 2, 4, 5))]
 
@@ -218,12 +216,22 @@ def call_best_spans(device):
     return iq.ops.best_spans(randn(device, 2, 4), randn(device, 2, 4), top_k=3)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("op", [op for op in KERNELS if op not in ("embed", "dropout")])
-def test_opcheck(op, device):
-    """Without padding, whose rows of the saved buffers may stay unwritten, and so differ."""
-    with OperatorCalls() as seen:
-        total = sum(y.sum() for y in globals()[f"call_{op}"](device))
+@pytest.mark.parametrize(
+    ("target", "op"),
+    [
+        pytest.param(target, op, marks=target.marks, id=f"{target.id}-{op}")
+        for op in KERNELS
+        for target in TARGETS
+        if op not in ("embed", "dropout") and target.backend in KERNELS[op]
+        if not target.simulated or (target.emulated and op == "lstm")
+    ],
+    indirect=["target"],
+)
+def test_opcheck(target, op, monkeypatch):
+    # It compares the saved buffers too, parts of which no kernel writes, as the tail of `packed`.
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
+    with iq.use_backend(target.backend), OperatorCalls() as seen:
+        total = sum(y.sum() for y in globals()[f"call_{op}"](target.device))
         if total.requires_grad:
             total.backward()
 

@@ -4,9 +4,9 @@ csrc/include/iterqa.h declares the same structures, field for field.
 
 A tensor has one or two dimensions. Its last one is dense; its row stride and its alignment are
 arbitrary. Buffers to fill arrive dense and uninitialised, and every element of an output or a
-gradient must be written, padding rows with zeros. Padding rows of saved buffers may stay unwritten.
-A back end allocates its own scratch, and `backward` leaves what `forward` saved as it is. It gets
-its saved buffers back dense, and aligned to 16 bytes.
+gradient must be written, padding rows with zeros. What backward never reads of a saved buffer may
+stay unwritten. A back end allocates its own scratch, and `backward` leaves what `forward` saved as
+it is. It gets its saved buffers back dense, and aligned to 16 bytes.
 
 Activations share one dtype. Weights may have another: under autocast they stay float32.
 A gradient has the shape and dtype of its tensor.
