@@ -29,8 +29,9 @@ ROOT = Path(__file__).resolve().parents[1]
 
 _GRACE_SECONDS = 8  # after an interrupt, for pytest to write its report
 _OUTPUT_CHARACTERS, _FAILURE_CHARACTERS = 20_000, 3_000
-_ALLOWED_SKIP = "needs two GPUs"
-_GPU_TESTS = "gpu and not slow"
+ALLOWED_SKIPS = ("needs two GPUs", "needs a GPU of 14 GB")
+GPU_TESTS = "gpu and not slow"
+_LARGE_TESTS = "past_32_bits"  # each takes 9 GB, so they run one at a time
 # The recurrent layers, co-attention and a step of `iterative`, each at its standard size. The peer
 # under torch.compile is left for later, since it takes long to compile.
 HEADLINE = (
@@ -88,7 +89,7 @@ def read_tests(report: Path) -> Findings:
                 skipped[name] = skip.get("message", "")
         elif case.get("name"):  # an interrupted test has none
             passed += 1
-    missed = sum(_ALLOWED_SKIP not in reason for reason in skipped.values())
+    missed = sum(not reason.endswith(ALLOWED_SKIPS) for reason in skipped.values())
     counts = {"failed": len(failures), "skipped": missed}
     problems = [f"{count} {outcome}" for outcome, count in counts.items() if count]
     problems += [] if passed else ["no test passed"]
@@ -129,7 +130,7 @@ def _gpu_tests(name: str, keywords: str, share_of_cores: float) -> Stage:
     """Most of the time goes to Triton's compiler, so workers pay off although they share a GPU."""
     workers = min(int((os.cpu_count() or 1) * share_of_cores), 10)
     spread = ["-n", str(workers)] if workers > 1 and importlib.util.find_spec("xdist") else []
-    command = _pytest("-m", _GPU_TESTS, "-k", keywords, "--junitxml={report}", *spread)
+    command = _pytest("-m", GPU_TESTS, "-k", keywords, "--junitxml={report}", *spread)
     return Stage(name, command, read_tests, {"OMP_NUM_THREADS": "1"})
 
 
@@ -138,7 +139,7 @@ def _sanitizer(tool: str) -> Stage:
     command += ["--target-processes", "application-only", "--report-api-errors", "no"]
     for name in _FOREIGN_KERNELS:  # one filter each, since a kernel must match all of a filter
         command += ["--kernel-name-exclude", f"kns={name}"]
-    command += _pytest("tests/ops", "-m", _GPU_TESTS, "-k", _SANITIZED_TESTS, "--junitxml={report}")
+    command += _pytest("tests/ops", "-m", GPU_TESTS, "-k", _SANITIZED_TESTS, "--junitxml={report}")
     # Inside torch's pool, an overrun would land in memory that the sanitizer takes to be valid.
     uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
     return Stage(tool, command, read_tests, uncached)
@@ -156,8 +157,9 @@ def phases() -> list[Phase]:
     # An illegal access ruins its process's CUDA context, so the two back ends are tested apart.
     tests = [
         Stage("backends", [sys.executable, "-c", _PROBE]),
-        _gpu_tests("tests", "not triton", 0.375),
-        _gpu_tests("triton-tests", "triton", 0.625),
+        _gpu_tests("tests", f"not triton and not {_LARGE_TESTS}", 0.375),
+        _gpu_tests("triton-tests", f"triton and not {_LARGE_TESTS}", 0.625),
+        _gpu_tests("large-tests", _LARGE_TESTS, 0),
     ]
     return [
         Phase(0.40, [Stage("build", build, _read_build)]),

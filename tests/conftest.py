@@ -30,7 +30,7 @@ def target(request):
             from tests.triton_kernels.interpreter import quickened
 
             stack.enter_context(quickened())
-        elif target.device == "cuda":  # workers share the GPU, and some tests take 13 GB of it
+        elif target.device == "cuda":  # workers share the GPU, and some tests take 9 GB of it
             stack.callback(torch.cuda.empty_cache)
         yield target
 

@@ -160,7 +160,7 @@ def padded(lengths, steps, *width, scale=1.0):
 def far_apart(rows, device):
     """A copy of a few rows [R, D] whose last one starts past element 2³¹ of untouched memory."""
     stride = 2**31 // (len(rows) - 1) + 4
-    if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < 20 * 2**30:
-        pytest.skip("needs 20 GB of free GPU memory")
-    memory = torch.empty(stride * len(rows), dtype=rows.dtype, device=device)
+    if device.type == "cuda" and torch.cuda.mem_get_info(device)[1] < 14 * 10**9:
+        pytest.skip("needs a GPU of 14 GB")
+    memory = torch.empty(stride * (len(rows) - 1) + rows.shape[1], dtype=rows.dtype, device=device)
     return memory.as_strided(rows.shape, (stride, 1)).copy_(rows)

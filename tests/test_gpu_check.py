@@ -1,9 +1,11 @@
 """The GPU machine's script, on stages that need no GPU."""
 
+import ast
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -55,6 +57,40 @@ def test_a_skip_is_a_failure_unless_it_wants_a_second_gpu(tmp_path):
     assert found["problems"] == ["exit status 1", "1 failed", "1 skipped"]
     assert found["passed"] == 1
     assert "assert 1 == 2" in next(iter(found["failures"].values()))
+
+
+LIST_TESTS = """
+import json, sys, pytest
+
+class Lister:
+    def pytest_collection_finish(self, session):
+        kinds = ("skip", "skipif", "xfail")  # a report shows an expected failure as a skip
+        marks = [m for test in session.items for m in test.iter_markers() if m.name in kinds]
+        files = [str(test.path) for test in session.items]
+        with open(sys.argv[1], "w") as report:
+            json.dump({"files": files, "reasons": [m.kwargs.get("reason") for m in marks]}, report)
+
+sys.exit(pytest.main(["--collect-only", "-qq", "-m", sys.argv[2]], [Lister()]))
+"""
+
+
+def skips_within(file):
+    """The first argument of each call that skips a test while it runs."""
+    nodes = ast.walk(ast.parse(Path(file).read_text(encoding="utf-8")))
+    names = ("pytest.skip", "pytest.xfail")
+    calls = [x for x in nodes if isinstance(x, ast.Call) and ast.unparse(x.func) in names]
+    return {ast.unparse(call.args[0]).strip("'") for call in calls}
+
+
+@pytest.mark.slow
+def test_only_the_hardware_can_make_a_selected_test_skip():
+    command = [sys.executable, "-c", LIST_TESTS, "{report}", gpu_check.GPU_TESTS]
+    found = gpu_check.run_stage(Stage("list", command, lambda x: json.loads(x.read_text())), 600)
+    assert found["ok"], found["output"]
+    shared = [gpu_check.ROOT / "tests" / name for name in ("conftest.py", "targets.py")]
+    reasons = set(found["reasons"]).union(*map(skips_within, {*found["files"], *shared}))
+    lacking_a_back_end = {"needs a GPU", "Triton needs compute capability 8.0"}
+    assert reasons == {*gpu_check.ALLOWED_SKIPS, *lacking_a_back_end}
 
 
 @pytest.mark.parametrize(
