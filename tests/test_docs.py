@@ -2,49 +2,46 @@
 
 import inspect
 import re
-from pathlib import Path
 
 import pytest
+from typer.main import get_command
 
 import iterqa_fast as iq
+from iterqa_fast.cli import app
+from tests.answering.test_manual import PAGES_WITH_FILES
+from tests.commands import ROOT
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 FENCED = re.compile(r"^```.*?^```$", re.MULTILINE | re.DOTALL)
 EXAMPLE = re.compile(
     r"^```python\n(?P<code>.*?)^```\n(\n```text\n(?P<printed>.*?)^```$)?", re.MULTILINE | re.DOTALL
 )
 PUBLIC = [(package, name) for package in ("nn", "ops") for name in getattr(iq, package).__all__]
+MANUAL = [page for page in PAGES if page.name != "CHANGELOG.md"]
+STANDALONE = [
+    page
+    for page in MANUAL
+    if page.name not in PAGES_WITH_FILES and EXAMPLE.search(page.read_text(encoding="utf-8"))
+]
+KERNELS_SHOWN = {
+    "README.md": ["lstm", "attention"],
+    "accelerate.md": ["lstm", "gru", "int8_recurrence"],
+    "layers.md": ["gru", "best_spans"],
+    "migration.md": ["lstm", "attention", "match_lstm", "span_loss", "best_spans"],
+    "models.md": ["lstm", "attention"],
+}
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(
-    ("name", "ops"),
-    [
-        ("layers.md", ["lstm", "gru", "attention", "best_spans"]),
-        ("migration.md", ["lstm", "attention", "best_spans"]),
-        ("accelerate.md", ["lstm", "gru", "dropout"]),
-        ("quantize.md", ["int8_recurrence"]),
-    ],
-)
-def test_the_code_runs_and_prints_what_the_page_shows(name, ops, capsys):
-    page, namespace = ROOT / "docs" / name, {}
-    text = page.read_text(encoding="utf-8")
+@pytest.mark.parametrize("page", STANDALONE, ids=lambda page: page.name)
+def test_the_code_runs_and_prints_what_the_page_shows(page, capsys):
+    text, namespace = page.read_text(encoding="utf-8"), {}
     with iq.ops.record_backends() as used:
         for example in EXAMPLE.finditer(text):
             lines_above = "\n" * text.count("\n", 0, example.start("code"))
             exec(compile(lines_above + example["code"], page, "exec"), namespace)
             assert capsys.readouterr().out == (example["printed"] or "")
-    assert all("cpu" in used[op] for op in ops)
-
-
-@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "docs" / "models.md"])
-def test_the_short_examples_run(page):
-    examples, namespace = list(EXAMPLE.finditer(page.read_text(encoding="utf-8"))), {}
-    with iq.ops.record_backends() as used:
-        for example in examples:
-            exec(example["code"], namespace)
-    assert used["lstm"] == {"cpu"}
+    assert all("cpu" in used[op] for op in KERNELS_SHOWN.get(page.name, []))
 
 
 @pytest.mark.parametrize(("package", "name"), PUBLIC)
@@ -58,6 +55,20 @@ def test_the_reference_has_every_public_name_and_parameter(package, name):
         default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
         in_signature = parameter.name + default in written.replace('"', "'").split(", ")
         assert in_signature or (written.endswith("...") and f"`{parameter.name}`" in text)
+
+
+@pytest.mark.parametrize("command", get_command(app).commands.values(), ids=lambda c: c.name)
+def test_the_manual_has_every_flag(command):
+    text = "".join(page.read_text(encoding="utf-8") for page in MANUAL)
+    written = set(re.findall(r"--[\w-]+", text))
+    options = [option for option in command.params if option.param_type_name == "option"]
+    assert f"iterqa {command.name}" in text
+    assert [o.opts for o in options if written.isdisjoint(o.opts + o.secondary_opts)] == []
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [page for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,4 +1,4 @@
-"""Reads the compiled CUDA library. `python -m tests.cuda.binary` prints docs/cuda.md's table."""
+"""Reads the compiled CUDA library. `python -m tests.cuda.binary` prints docs/kernels.md's table."""
 
 import collections
 import functools

@@ -85,4 +85,4 @@ def test_what_no_t4_can_hold_is_not_compiled_for_it():
 def test_the_documented_step_is_the_compiled_one():
     if ".version 9.0\n" not in binary.ptx():
         pytest.skip("the documented figures are those of nvcc 13.0")
-    assert binary.table() in (binary.ROOT / "docs" / "cuda.md").read_text()
+    assert binary.table() in (binary.ROOT / "docs" / "kernels.md").read_text()
