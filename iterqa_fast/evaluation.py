@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import Any
 
+from iterqa_fast.data.examples import Example
 from iterqa_fast.data.files import FilePath, read_json_values
 from iterqa_fast.data.folding import plain_letters
-from iterqa_fast.data.squad import Example
 from iterqa_fast.data.tokenizer import FOLDED, RULES, is_unspaced
 from iterqa_fast.errors import InputError
 
@@ -83,7 +83,7 @@ def evaluate(examples: Iterable[Example], predictions: Mapping[str, str]) -> dic
         if not example.answers:
             continue
         if example.id in predictions:
-            score = score_answer(predictions[example.id], _golds(example))
+            score = score_answer(predictions[example.id], example.golds)
         else:
             score = (0.0, 0.0)
             missing += 1
@@ -111,7 +111,7 @@ def evaluate_v2(examples: Iterable[Example], predictions: Mapping[str, str]) -> 
     missing = 0
     for example in filter(_is_labelled, examples):
         if example.id in predictions:
-            score = score_answer_v2(predictions[example.id], _golds(example))
+            score = score_answer_v2(predictions[example.id], example.golds)
         else:
             score = (0.0, 0.0)
             missing += 1
@@ -137,7 +137,7 @@ def best_threshold(
     gains: defaultdict[float, float] = defaultdict(float)
     for example in filter(_is_labelled, examples):
         if math.isfinite(margin := margins[example.id]):
-            golds = _golds(example)
+            golds = example.golds
             answered, silent = (score_answer_v2(text, golds)[1] for text in (texts[example.id], ""))
             gains[margin] += answered - silent
     if not gains:
@@ -152,16 +152,12 @@ def best_threshold(
 
 def unspaced_share(examples: Iterable[Example]) -> float:
     """The share of gold answers in which spaces do not show the words that F1 counts."""
-    golds = [gold for example in examples for gold in _golds(example)]
+    golds = [gold for example in examples for gold in example.golds]
     return sum(map(is_unspaced, golds)) / max(len(golds), 1)
 
 
 def _is_labelled(example: Example) -> bool:
     return example.unanswerable or bool(example.answers)
-
-
-def _golds(example: Example) -> list[str]:
-    return [text for text, _ in example.answers]
 
 
 def _averages(scores: list[tuple[float, float]]) -> dict[str, float]:

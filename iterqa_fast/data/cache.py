@@ -20,6 +20,7 @@ import torch
 from iterqa_fast.data.corpus import Corpus
 from iterqa_fast.data.examples import Example, GoldAnswer
 from iterqa_fast.data.files import FilePath, locate
+from iterqa_fast.data.placing import LABELLING
 from iterqa_fast.data.squad import read_examples
 from iterqa_fast.data.vectors import WordVectors, read_vectors
 
@@ -41,9 +42,11 @@ def load_vectors(path: FilePath) -> WordVectors:
     """`read_vectors(path)`, through the cache."""
     entry = _entry(path, "vectors")
     if arrays := _fetch(entry):
-        return WordVectors(_from_json(arrays["words"]), torch.from_numpy(arrays["matrix"]))
+        words, matrix = _from_json(arrays["words"]), torch.from_numpy(arrays["matrix"])
+        return WordVectors(words, matrix, skipped_lines=int(arrays["skipped"]))
     vectors = read_vectors(path)
-    _store(entry, {"words": _to_json(vectors.words), "matrix": vectors.matrix.numpy()})
+    arrays = {"words": _to_json(vectors.words), "matrix": vectors.matrix.numpy()}
+    _store(entry, arrays | {"skipped": vectors.skipped_lines})
     return vectors
 
 
@@ -52,7 +55,7 @@ def load_corpus(path: FilePath, vectors: WordVectors) -> tuple[Corpus, list[str]
 
     Unanswerable questions are kept if `vectors` has the marker to point at.
     """
-    rules = repr((vectors.tokenizer, vectors.no_answer, vectors.spelt))
+    rules = repr((LABELLING, vectors.tokenizer, vectors.no_answer, vectors.spelt))
     entry = _entry(path, "corpus", [rules, *vectors.words])
     if arrays := _fetch(entry):
         corpus = Corpus(
@@ -66,9 +69,7 @@ def load_corpus(path: FilePath, vectors: WordVectors) -> tuple[Corpus, list[str]
             spellings=torch.from_numpy(arrays["spellings"]) if vectors.spelt else None,
         )
         return corpus, _from_json(arrays["notices"])
-    examples, notices = read_examples(
-        path, keep_unanswerable=vectors.no_answer, rule=vectors.tokenizer
-    )
+    examples, notices = read_examples(path, keep_unanswerable=vectors.no_answer)
     corpus = Corpus.encode(examples, vectors)
     arrays = {
         "examples": _to_json(_pack_examples(examples)),
@@ -152,6 +153,7 @@ def _pack_examples(examples: list[Example]) -> dict[str, list[Any]]:
         "titles": [example.title for example in examples],
         "questions": [example.question for example in examples],
         "unanswerable": [example.unanswerable for example in examples],
+        "accepted": [example.accepted for example in examples],
         "answer_counts": [len(example.answers) for example in examples],
         "answer_texts": [text for example in examples for text, _ in example.answers],
         "answer_starts": [start for example in examples for _, start in example.answers],
@@ -163,4 +165,5 @@ def _unpack_examples(columns: dict[str, list[Any]]) -> list[Example]:
     grouped = (tuple(islice(answers, count)) for count in columns["answer_counts"])
     contexts = (columns["passages"][number] for number in columns["passage_numbers"])
     names = (columns["ids"], columns["titles"], columns["questions"])
-    return list(map(Example, *names, contexts, grouped, columns["unanswerable"]))
+    accepted = map(tuple, columns["accepted"])
+    return list(map(Example, *names, contexts, grouped, columns["unanswerable"], accepted))

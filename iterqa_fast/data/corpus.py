@@ -175,14 +175,14 @@ class Corpus:
     def plus_mismatches(self, source: "Corpus", pairs: Sequence[tuple[int, int]]) -> "Corpus":
         """These examples, and an unanswerable one for each pair of a question and a passage.
 
-        A pair has the index of an example here, and of one in `source`, which shares `ids`.
+        A pair has the index of an example in `source`, which shares `ids`, and of one here.
         """
         questions, passages = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
-        rows = self._host_table[questions]
-        rows[:, :_QUESTION_OFFSET] = source._host_table[passages, :_QUESTION_OFFSET]
+        rows = source._host_table[questions]
+        rows[:, :_QUESTION_OFFSET] = self._host_table[passages, :_QUESTION_OFFSET]
         rows[:, _START:] = 0
         examples = list(self.examples)
-        for asked, other in ((self.examples[i], source.examples[j]) for i, j in pairs):
+        for asked, other in ((source.examples[i], self.examples[j]) for i, j in pairs):
             name = f"{asked.id} in the passage of {other.id}"
             examples.append(Example(name, asked.title, asked.question, other.context, (), True))
         table = torch.cat([self.table, torch.from_numpy(rows).to(self.table.device)])
@@ -191,13 +191,13 @@ class Corpus:
     def split(self, holdout: float) -> tuple["Corpus", "Corpus"]:
         """The examples to train on, and those of the held-out share of articles.
 
-        A passage without a title counts as its own article. Articles are ranked by a hash of their
-        name, so the choice depends on neither a seed nor the file's order, and a smaller share is
-        part of every larger one. A share above zero holds out at least one article.
+        All questions on one passage go the same way. Articles are ranked by a hash of their name,
+        so the choice depends on neither a seed nor the file's order, and a smaller share is part
+        of every larger one. A share above zero holds out at least one article.
         """
         if not 0 <= holdout < 1:
             raise InputError(f"holdout: expected a fraction from 0 to below 1, got {holdout}.")
-        names = [example.title or example.context for example in self.examples]
+        names = _article_names(self.examples)
         articles = sorted(set(names), key=stable_hash)
         if holdout and len(articles) < 2:
             raise InputError(
@@ -262,6 +262,17 @@ def _padded(offsets: Tensor, lengths: Tensor, width: int) -> tuple[Tensor, Tenso
     """The positions of the texts' tokens `[B,width]`, with 0 as padding, and their lengths."""
     steps = torch.arange(width, device=offsets.device)
     return (offsets[:, None] + steps) * (steps < lengths[:, None]), lengths.clamp(max=width)
+
+
+def _article_names(examples: Sequence[Example]) -> list[str]:
+    """For each example, the first by alphabet of its passage's titles, or else that passage.
+
+    Copies of a passage count as one, whatever their case and spacing.
+    """
+    keys = {text: "".join(text.lower().split()) for text in {e.context for e in examples}}
+    ranked = sorted(examples, key=lambda e: (not e.title, e.title or e.context), reverse=True)
+    names = {keys[example.context]: example.title or example.context for example in ranked}
+    return [names[keys[example.context]] for example in examples]
 
 
 def _make_room_for_marker(table: np.ndarray, examples: list[Example]) -> None:

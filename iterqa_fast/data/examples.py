@@ -17,6 +17,7 @@ class Example:
     """One question about one passage. `title` may be empty.
 
     `answers` is empty if nobody gave any, and if the passage has none: then it is `unanswerable`.
+    `accepted` has the texts to score against, where they differ from those in the passage.
     """
 
     id: str
@@ -25,3 +26,9 @@ class Example:
     context: str
     answers: Sequence[GoldAnswer] = ()
     unanswerable: bool = False
+    accepted: Sequence[str] = ()
+
+    @property
+    def golds(self) -> list[str]:
+        """The texts that a prediction is scored against."""
+        return list(self.accepted) or [text for text, _ in self.answers]

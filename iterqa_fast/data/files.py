@@ -104,10 +104,10 @@ def read_bytes(path: FilePath) -> bytes:
         return stream.read()
 
 
-def decode(content: bytes, path: FilePath) -> str:
-    """`content` as text: UTF-8, or UTF-16 as Windows writes it."""
+def decode(content: bytes, path: FilePath, encoding: str | None = None) -> str:
+    """`content` as text: by default UTF-8, or UTF-16 as Windows writes it."""
     with _decoding(path):
-        return content.decode(json.detect_encoding(content))
+        return content.decode(encoding or json.detect_encoding(content))
 
 
 def read_json_values(path: FilePath) -> list[tuple[int, Any]]:

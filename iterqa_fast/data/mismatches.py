@@ -1,7 +1,7 @@
-"""Make unanswerable questions for a file that has none, by asking them of the wrong passage."""
+"""Make unanswerable questions for a file with too few, by asking them of the wrong passage."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
 
 from iterqa_fast.data.corpus import Corpus, stable_hash
 from iterqa_fast.data.examples import Example
@@ -12,37 +12,50 @@ _ONE_IN = 2
 _MOST_TRIES = 20
 
 
-def with_unanswerable(corpus: Corpus, source: Corpus) -> Corpus:
-    """`corpus` as it is if it has unanswerable questions, and else with some added.
+def with_unanswerable(corpus: Corpus, spare: Corpus | None = None) -> Corpus:
+    """`corpus`, with as many more unanswerable questions as it lacks of their share.
 
-    The wrong passage does not contain the question's answer. It is one of `source`, which shares
-    its tokens with `corpus`: from the question's own article if possible, since those are the
-    hardest to tell from the right one, and else from any.
+    Each is asked of one of `corpus`'s own passages, so none crosses from training to the holdout.
+    The questions are its own too, or those of `spare`, which shares its tokens, if none will do.
     """
-    if any(example.unanswerable for example in corpus.examples):
+    examples = corpus.examples
+    unanswerable = sum(example.unanswerable for example in examples)
+    wanted = math.ceil(sum(bool(example.answers) for example in examples) / _ONE_IN) - unanswerable
+    if wanted <= 0:
         return corpus
-    passages = {(e.title, e.context): index for index, e in enumerate(source.examples)}
+    pairs = _pairs(corpus.examples, corpus.examples, wanted)
+    if pairs or unanswerable or spare is None:
+        return corpus.plus_mismatches(corpus, pairs)
+    return corpus.plus_mismatches(spare, _pairs(spare.examples, corpus.examples, wanted))
+
+
+def _pairs(asked: list[Example], offered: list[Example], wanted: int) -> list[tuple[int, int]]:
+    """Up to `wanted` pairs of a question in `asked` and a passage in `offered` without its answer.
+
+    The question's own article comes first, since it is the hardest to tell from the right passage.
+    """
+    passages = {(example.title, example.context): index for index, example in enumerate(offered)}
     everywhere = list(passages.values())
     by_title = defaultdict(list)
     for (title, _), index in passages.items():
         by_title[title].append(index)
 
     pairs = []
-    answered = [index for index, example in enumerate(corpus.examples) if example.answers]
-    for index in answered[::_ONE_IN]:
-        example = corpus.examples[index]
-        for candidates in (by_title[example.title], everywhere):
-            if (other := _wrong_passage(example, candidates, source)) is not None:
+    answered = [index for index, example in enumerate(asked) if example.answers][::_ONE_IN]
+    count = min(wanted, len(answered))
+    for index in (answered[step * len(answered) // count] for step in range(count)):
+        for candidates in (by_title[asked[index].title], everywhere):
+            if (other := _wrong_passage(asked[index], candidates, offered)) is not None:
                 pairs.append((index, other))
                 break
-    return corpus.plus_mismatches(source, pairs)
+    return pairs
 
 
-def _wrong_passage(example: Example, candidates: Sequence[int], source: Corpus) -> int | None:
-    first = int.from_bytes(stable_hash(example.id + example.question))
+def _wrong_passage(asked: Example, candidates: list[int], offered: list[Example]) -> int | None:
+    first = int.from_bytes(stable_hash(asked.id + asked.question))
     for step in range(min(len(candidates), _MOST_TRIES)):
         index = candidates[(first + step) % len(candidates)]
-        context = source.examples[index].context
-        if context != example.context and not any(text in context for text, _ in example.answers):
+        context = offered[index].context
+        if context != asked.context and not any(text in context for text, _ in asked.answers):
             return index
     return None

@@ -1,82 +1,104 @@
-"""Find an answer in its passage, when the file gives no offset or a wrong one."""
+"""Decide where in its passage an answer stands, when the file gives no offset or a wrong one."""
 
-import re
-import unicodedata
-from array import array
-from collections.abc import Iterator
-from functools import cached_property
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
 
-from iterqa_fast.data.examples import GoldAnswer
-from iterqa_fast.data.tokenizer import FORMAT_1, tokenize
+import numpy as np
 
+from iterqa_fast.data.examples import Example, GoldAnswer
+from iterqa_fast.data.offsets import CONVENTIONS, Convention, conventions_agree
+from iterqa_fast.data.passage import Passage
 
-class Passage:
-    """A text that is prepared once for the search of all its answers."""
+LABELLING = 2
+"""Raise this when the same file gives other labels, another holdout or other made questions."""
 
-    def __init__(self, text: str, rule: str) -> None:
-        self.text = text
-        self.rule = rule
+# An offset points at an occurrence this near. The error of a miscount grows along the passage.
+_NEAR_CHARACTERS = 20
+_NEAR_SHARE = 0.05
 
-    def find(self, answer: GoldAnswer) -> GoldAnswer | None:
-        """The occurrence nearest to `answer.start`, spelt as in the passage, if there is one.
-
-        Whole tokens are preferred to parts of words. Any white space matches any other, and
-        composed accents match decomposed ones.
-        """
-        if self.rule == FORMAT_1:
-            spans = self._literal_occurrences(answer.text)
-        else:
-            spans = list(self._occurrences(answer.text))
-            if len(spans) > 1:
-                starts, ends = self._token_edges
-                spans = [
-                    (start, end) for start, end in spans if starts[start] and ends[end]
-                ] or spans
-        if not spans:
-            return None
-        start, end = min(spans, key=lambda span: abs(span[0] - answer.start))
-        return GoldAnswer(self.text[start:end], start)
-
-    def _literal_occurrences(self, answer: str) -> list[tuple[int, int]]:
-        """Format 1's search. The spans that it found are in the fingerprints of those runs."""
-        pattern = r"\s+".join(map(re.escape, answer.split()))
-        matches = re.finditer(f"(?=({pattern}))", self.text) if pattern else ()
-        return [match.span(1) for match in matches]
-
-    def _occurrences(self, answer: str) -> Iterator[tuple[int, int]]:
-        text, origins = self._folded
-        wanted, _ = _fold(answer.strip())
-        # Occurrences may overlap. The step keeps a long answer in a repetitive text linear.
-        step = 1 + len(wanted) // 64
-        start = text.find(wanted) if wanted else -1
-        while start >= 0:
-            end = start + len(wanted)
-            if origins[end] > origins[end - 1]:  # or "cafe" would be found in "café"
-                yield origins[start], origins[end]
-            start = text.find(wanted, start + step)
-
-    @cached_property
-    def _folded(self) -> tuple[str, "array[int]"]:
-        return _fold(self.text)
-
-    @cached_property
-    def _token_edges(self) -> tuple[bytearray, bytearray]:
-        """For each offset, whether a token starts there, and whether one ends there."""
-        tokens = tokenize(self.text, self.rule)
-        starts, ends = bytearray(len(self.text) + 1), bytearray(len(self.text) + 1)
-        for start, end in zip(tokens.starts, tokens.ends):
-            starts[start] = ends[end] = 1
-        return starts, ends
+_MOST_VOTERS = 200
 
 
-def _fold(text: str) -> tuple[str, "array[int]"]:
-    """`text` with single spaces and decomposed accents, and where each of its offsets came from."""
-    pieces = [""]
-    origins = array("i")
-    for offset, character in enumerate(text):
-        piece = " " if character.isspace() else unicodedata.normalize("NFD", character)
-        if piece != " " or pieces[-1] != " ":
-            pieces.append(piece)
-            origins.extend([offset] * len(piece))
-    origins.append(len(text))
-    return "".join(pieces), origins
+def place_answers(examples: Sequence[Example]) -> tuple[list[tuple[GoldAnswer, ...]], list[str]]:
+    """Each example's answers at their places, and a notice if any were moved or have none."""
+    passage_of = cache(Passage)
+    voters = [
+        (passage_of(example.context), answer)
+        for example in examples
+        if not conventions_agree(example.context)
+        for answer in example.answers
+        if answer.start >= 0
+    ]
+    conventions = _by_fit(voters[:: 1 + len(voters) // _MOST_VOTERS])
+    counts: Counter[str] = Counter()
+    placed = []
+    for example in examples:
+        passage, answers = passage_of(example.context), []
+        for stated in example.answers:
+            answer = place(stated, example.question, passage, conventions)
+            if answer is None:
+                counts["repeated" if len(passage.occurrences(stated.text)) else "absent"] += 1
+            else:
+                counts["moved"] += stated.start not in (-1, answer.start)
+            answers.append(answer or GoldAnswer(stated.text, -1))
+        placed.append(tuple(answers))
+    return placed, _notice(counts)
+
+
+def place(
+    answer: GoldAnswer, question: str, passage: Passage, conventions: Sequence[Convention]
+) -> GoldAnswer | None:
+    """The answer as the passage spells it, at its place; None if nothing tells where that is.
+
+    Only an exact offset, by the first of the `conventions`, can put an answer inside a token.
+    """
+    has_offset = answer.start >= 0
+    start = passage.index(answer.start, conventions[0]) if has_offset else -1
+    if has_offset and passage.text.startswith(answer.text, start):
+        return GoldAnswer(answer.text, start)
+
+    found = passage.occurrences(answer.text)
+    if not len(found):
+        return None
+    if has_offset:
+        starts = passage.first_characters(found)
+        for convention in conventions:
+            if (hits := starts == passage.index(answer.start, convention)).any():
+                return passage.answer_at(found[hits.argmax()])
+        distances = abs(starts - start)
+        nearest = found[distances.argmin()]
+        if distances.min() <= _NEAR_CHARACTERS + _NEAR_SHARE * min(start, len(passage.text)):
+            return passage.answer_at(nearest)
+
+    verbatim = [passage.text.startswith(answer.text, at) for at in passage.first_characters(found)]
+    found = found[verbatim] if any(verbatim) else found
+    if len(found) == 1:
+        return passage.answer_at(found[0])
+    closeness = passage.closeness(question, found)
+    if closeness.any():
+        return passage.answer_at(found[closeness.argmax()])
+    return passage.answer_at(nearest) if has_offset else None
+
+
+def _by_fit(voters: Sequence[tuple[Passage, GoldAnswer]]) -> list[Convention]:
+    """The conventions, led by the one that a file's offsets fit best. One tool wrote them all."""
+    votes: Counter[Convention] = Counter()
+    for passage, answer in voters:
+        starts = passage.first_characters(passage.occurrences(answer.text))
+        for convention in CONVENTIONS:
+            start = passage.index(answer.start, convention)
+            votes[convention] += passage.text.startswith(answer.text, start)
+            votes[convention] += int(np.any(starts == start))
+    return sorted(CONVENTIONS, key=lambda convention: -votes[convention])
+
+
+def _notice(counts: Counter[str]) -> list[str]:
+    kinds = {
+        "moved": "Answers moved from their 'answer_start' to an occurrence of their text",
+        "absent": "Answers absent from their passage, skipped in training",
+        "repeated": "Answers that need an 'answer_start', because they occur several times in a "
+        "passage without a word of the question, skipped in training",
+    }
+    sentences = [f"{words}: {counts[kind]:,}." for kind, words in kinds.items() if counts[kind]]
+    return [" ".join(sentences)] if sentences else []

@@ -21,6 +21,7 @@ NO_ANSWER_WORD = "<no answer>"
 _LINES_A_BLOCK = 2048
 # Only these separate fields: published vocabularies hold no-break spaces and the like as words.
 _SEPARATOR = re.compile(r"[ \t]+")
+_UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a stray byte
 _HEADER = re.compile(r"(\d{1,12})[ \t]+(\d{1,6})")
 
 
@@ -32,6 +33,7 @@ class WordVectors:
     With `no_answer`, the last row is no word's but the marker's: a token that stands before every
     passage, and at which a model points to say that the passage has no answer.
     With `spelt`, a corpus also keeps each token's spelling, for a model that reads characters.
+    `skipped_lines` counts the lines of their file whose word was white space or not text.
     """
 
     words: list[str]
@@ -39,6 +41,7 @@ class WordVectors:
     tokenizer: str = FOLDED
     no_answer: bool = False
     spelt: bool = False
+    skipped_lines: int = 0
 
     @cached_property
     def index(self) -> dict[str, int]:
@@ -83,54 +86,72 @@ class WordVectors:
 class _Line(NamedTuple):
     number: int
     text: str
+    indented: bool
 
 
 def read_vectors(path: FilePath) -> WordVectors:
     """Read a file with a word and its numbers on each line. Of duplicates, the first counts."""
-    with open_binary(path) as stream, io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
+    with (
+        open_binary(path) as stream,
+        io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape") as text,
+    ):
         lines = _filled_lines(text)
-        first = next(lines, None)
-        if first is None:
+        top = list(islice(lines, _LINES_A_BLOCK))
+        if not top:
             raise InputError(f"{path}: expected word vectors, but the file is empty.")
-        if header := _HEADER.fullmatch(first.text):
-            promised, width = int(header[1]), int(header[2])
+        if header := _HEADER.fullmatch(top[0].text):
+            first, promised, width = top.pop(0), int(header[1]), int(header[2])
         else:
+            first = next((line for line in top if not line.indented), top[0])
             promised, width = 0, _trailing_numbers(_SEPARATOR.split(first.text))
-            lines = chain([first], lines)
         if width == 0:
+            _require_text(first, path)
             raise InputError(
                 f"{path}, line {first.number}: expected a word and its numbers, separated by "
                 f"spaces, but found {first.text[:40]!r}."
             )
-        return _read_rows(lines, width, promised, path)
+        return _read_rows(chain(top, lines), width, promised, path)
 
 
 def _filled_lines(text: Iterable[str]) -> Iterator[_Line]:
     for number, line in enumerate(text, start=1):
-        if line := line.strip(" \t\n"):
-            yield _Line(number, line)
+        if stripped := line.strip(" \t\n"):
+            yield _Line(number, stripped, indented=line[0] in " \t")
+
+
+def _require_text(line: _Line, path: FilePath) -> None:
+    if _UNDECODED.search(line.text) or "\0" in line.text:
+        raise InputError(
+            f"{path}, line {line.number}: expected UTF-8 text. Save the vectors so, and not in a "
+            "binary format. If the file is compressed, give it its suffix (.gz, .bz2, .xz or .zip)."
+        )
 
 
 def _read_rows(lines: Iterator[_Line], width: int, promised: int, path: FilePath) -> WordVectors:
     """Parse block by block into one growing buffer, so that memory stays near the matrix's size."""
     words: dict[str, None] = {}
     buffer = bytearray()
-    total = 0
+    total = skipped = 0
     while block := list(islice(lines, _LINES_A_BLOCK)):
         block_words, rows = _parse_regular(block, width) or _parse_each(block, width, path)
         fresh = []
         for position, word in enumerate(block_words):
-            if word not in words:
+            if not word or _UNDECODED.search(word):
+                skipped += 1
+            elif word not in words:
                 words[word] = None
                 fresh.append(position)
         buffer += rows[fresh].tobytes()
         total += len(block)
-    if total < promised or not words:
+    if total < promised:
         raise InputError(
             f"{path}: its header announces {promised:,} vectors, but it holds {total:,}. "
             "Fetch the file again or, if it was shortened on purpose, delete the header line."
         )
-    return WordVectors(list(words), torch.frombuffer(buffer, dtype=torch.float32).view(-1, width))
+    if not words:
+        raise InputError(f"{path}: expected word vectors, but no line has a word in UTF-8.")
+    matrix = torch.frombuffer(buffer, dtype=torch.float32).view(-1, width)
+    return WordVectors(list(words), matrix, skipped_lines=skipped)
 
 
 def _parse_regular(block: list[_Line], width: int) -> tuple[list[str], np.ndarray] | None:
@@ -153,9 +174,12 @@ def _parse_each(block: list[_Line], width: int, path: FilePath) -> tuple[list[st
     rows = np.empty((len(block), width), dtype=np.float32)
     for position, line in enumerate(block):
         fields = _SEPARATOR.split(line.text)
+        if line.indented and len(fields) == width:  # The word was white space.
+            fields.insert(0, "")
         count = _trailing_numbers(fields)
         place = f"{path}, line {line.number}"
         if count != width:
+            _require_text(line, path)
             raise InputError(
                 f"{place}: expected a word and {width} numbers, as the file's first line implies, "
                 f"but found {count} after {' '.join(fields[: len(fields) - count])[-40:]!r}. "

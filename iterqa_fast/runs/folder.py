@@ -206,6 +206,11 @@ def _damaged(path: Path, cause: Exception | str) -> InputError:
 def as_row(example: Example) -> dict[str, Any]:
     """The flat row that `read_examples` reads back as `example`."""
     row = {key: getattr(example, key) for key in ("id", "title", "question", "context")}
-    if example.answers:
+    if example.accepted:  # as MRQA has it
+        row["answers"] = list(example.accepted)
+        row["detected_answers"] = [
+            {"text": text, "char_spans": [[at, at + len(text) - 1]]} for text, at in example.answers
+        ]
+    elif example.answers:
         row["answers"] = [{"text": text, "answer_start": at} for text, at in example.answers]
     return row | ({"is_impossible": True} if example.unanswerable else {})

@@ -15,6 +15,9 @@ SCHEDULES = ("constant", "stepwise", "linear")
 OPTIMIZERS = ("adam", "muon")
 PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
 
+# No longer question can be answered.
+WHOLE_QUESTIONS = 1000
+
 # Model options that have a flag, and so may stand beside the settings in a config file.
 _COMMON_OPTIONS = ("hidden_size", "dropout", "rounds")
 
@@ -45,7 +48,7 @@ class Settings:
     weight_decay: float = 0.0
     average_decay: float = 0.0
     max_passage_tokens: int = 300
-    max_question_tokens: int = 30
+    max_question_tokens: int = WHOLE_QUESTIONS
     holdout: float = 0.0
     seed: int = 0
     precision: str = "float32"

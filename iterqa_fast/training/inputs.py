@@ -11,7 +11,6 @@ from iterqa_fast.data import Corpus, WordVectors, download, load_corpus
 from iterqa_fast.data.demo import demo_task
 from iterqa_fast.data.mismatches import with_unanswerable
 from iterqa_fast.errors import InputError
-from iterqa_fast.runs.config import vector_fingerprints
 from iterqa_fast.runs.settings import Settings
 
 # A run's answers may be as long as this share of those that it learnt from. The rest are outliers.
@@ -45,17 +44,15 @@ class Sources:
 
 @dataclass(frozen=True)
 class Inputs:
-    """`train` is capped; `scored` has the whole texts of "holdout" and "dev", where they exist."""
+    """`whole` is the training file, and `train` the capped part of it that is not held out.
+
+    `scored` has the whole texts of "holdout" and "dev", where they exist.
+    """
 
     vectors: WordVectors
+    whole: Corpus
     train: Corpus
     scored: dict[str, Corpus]
-
-    def fingerprints(self) -> dict[str, str]:
-        """Digests by which a resumed run recognises its data, wherever the files now are."""
-        corpora = {"train": self.train, **self.scored}
-        digests = {name: corpus.fingerprint() for name, corpus in corpora.items()}
-        return vector_fingerprints(self.vectors) | digests
 
     def max_answer_tokens(self) -> int:
         """A cap on the length of answers that fits those of the training questions."""
@@ -85,7 +82,7 @@ def read_inputs(
         whole = _read_labelled(sources.train or str(download.fetch("train")), vectors, terminal)
     kept, held_out = whole.split(settings.holdout)
     if settings.no_answer:
-        kept, held_out = _with_both_kinds(kept, held_out, whole, terminal)
+        kept, held_out = _with_both_kinds(kept, held_out, terminal)
 
     train = cut_for_training(kept, settings, format_version)
     cap = f"{settings.max_passage_tokens:,} tokens"
@@ -102,6 +99,11 @@ def read_inputs(
         terminal.say(
             f"Questions trained on a window of {cap} of a longer passage: {long - lost:,}."
         )
+    if cut := np.count_nonzero(kept.question_lengths > settings.max_question_tokens):
+        terminal.say(
+            f"Questions cut to their first {settings.max_question_tokens:,} tokens in training: "
+            f"{cut:,}. Raise --max-question-tokens to keep them whole."
+        )
 
     check_tokens(held_out)
     scored = {"holdout": held_out} if any(e.answers for e in held_out.examples) else {}
@@ -114,17 +116,12 @@ def read_inputs(
         f"Questions: {sizes}. Word vectors: {count:,} of width {width}, "
         f"covering {whole.coverage:.1%} of the training tokens."
     )
-    return Inputs(vectors, train, scored)
+    return Inputs(vectors, whole, train, scored)
 
 
-def _with_both_kinds(
-    kept: Corpus, held_out: Corpus, whole: Corpus, terminal: Terminal
-) -> tuple[Corpus, Corpus]:
+def _with_both_kinds(kept: Corpus, held_out: Corpus, terminal: Terminal) -> tuple[Corpus, Corpus]:
     """Learning to abstain, and choosing when to, each need questions with and without answers."""
-    parts = {
-        "training": with_unanswerable(kept, kept),
-        "holdout": with_unanswerable(held_out, whole),
-    }
+    parts = {"training": with_unanswerable(kept), "holdout": with_unanswerable(held_out, kept)}
     for name, part in parts.items():
         if not any(example.answers for example in part.examples):
             raise InputError(f"No {name} question has an answer. Choose another --holdout.")
@@ -133,7 +130,7 @@ def _with_both_kinds(
                 f"--no-answer found no unanswerable {name} question, and no other passage without "
                 "the answer to make one from. Add unanswerable questions, or more passages."
             )
-    if made := sum(map(len, parts.values())) - len(whole):
+    if made := sum(map(len, parts.values())) - len(kept) - len(held_out):
         terminal.say(f"Unanswerable questions, made by asking of another passage: {made:,}.")
     return parts["training"], parts["holdout"]
 

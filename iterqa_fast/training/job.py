@@ -25,6 +25,7 @@ from iterqa_fast.runs.layout import BEST, CONFIG, ENSEMBLE, LATEST, VECTORS
 from iterqa_fast.runs.metrics import board_writer
 from iterqa_fast.runs.settings import Settings
 from iterqa_fast.runs.summary import write_summary
+from iterqa_fast.training.fingerprints import fingerprints, require_same_data
 from iterqa_fast.training.inputs import Inputs, Sources, read_inputs
 from iterqa_fast.training.plan import Plan, new_plan, read_plan_vectors, resumed_plan
 from iterqa_fast.training.provenance import describe_process
@@ -127,14 +128,14 @@ def _prepare(
 
     config = _config(model, plan, inputs, ranks)
     if earlier is not None:
-        _require_same_data(earlier.get("fingerprints", {}), config["fingerprints"])
+        require_same_data(earlier.get("fingerprints", {}), inputs, folder, terminal)
         config |= {key: earlier[key] for key in ("options", "fingerprints", "max_answer_tokens")}
     take_step = step_class(ranks, graphs=job.controls.graphs)(model, inputs.train, settings, ranks)
     longest = config["max_answer_tokens"]
     trainer = Trainer(model, take_step, inputs.scored, longest, folder, job.controls, terminal)
     if earlier is not None:
         trainer.restore()
-    if trainer.record.step > settings.epochs * take_step.steps_per_epoch:
+    if trainer.record.epochs > settings.epochs:
         raise InputError(
             f"The run has already done {trainer.record.epochs:g} epochs, more than --epochs "
             f"{settings.epochs}."
@@ -157,17 +158,6 @@ def _check_resumable(earlier: Config, settings: Settings, ranks: Ranks, terminal
         terminal.say(f"The learning rate now falls to zero at the end of epoch {settings.epochs}.")
 
 
-def _require_same_data(before: Mapping[str, str], now: Mapping[str, str]) -> None:
-    before = {"vocabulary": now["vocabulary"], **before}  # Format 1 has no digest of the words.
-    flags = {"vectors": "--vectors", "vocabulary": "--vectors", "train": "--train", "dev": "--dev"}
-    for name, flag in flags.items():
-        if before.get(name) != now.get(name):
-            raise InputError(
-                f"The {flag} data differs from what the run began with. "
-                "Pass the same data, or start another run."
-            )
-
-
 def _build(settings: Settings, vectors: WordVectors, resumed: RunFolder | None) -> SpanModel:
     """A new model. If its options are wrong, so is the config of `resumed`, or else a flag."""
     torch.manual_seed(settings.seed)
@@ -187,7 +177,7 @@ def _config(model: SpanModel, plan: Plan, inputs: Inputs, ranks: Ranks) -> Confi
         "from": plan.parent,
         "ranks": ranks.count,
         "data": dataclasses.asdict(plan.sources.absolute()),
-        "fingerprints": inputs.fingerprints(),
+        "fingerprints": fingerprints(inputs),
     }
 
 

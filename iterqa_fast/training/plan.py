@@ -111,14 +111,21 @@ def read_plan_vectors(plan: Plan, terminal: Terminal, own: WordVectors | None) -
     elif plan.sources.demo:
         vectors = demo_task(0, 0).vectors
     else:
-        vectors = load_vectors(path or download.fetch("vectors"))
+        vectors = _load(path or str(download.fetch("vectors")), terminal)
     vectors = dataclasses.replace(vectors, tokenizer=plan.tokenizer)
     return vectors.with_marker(plan.settings.no_answer)
 
 
+def _load(path: str, terminal: Terminal) -> WordVectors:
+    vectors = load_vectors(path)
+    if count := vectors.skipped_lines:
+        terminal.say(f"{path}: Lines whose word is white space or not UTF-8, skipped: {count:,}.")
+    return vectors
+
+
 def _with_new_words(known: WordVectors, path: str, terminal: Terminal) -> WordVectors:
     """The known words keep their vectors, since the weights were trained on those."""
-    offered = load_vectors(path)
+    offered = _load(path, terminal)
     if (width := offered.matrix.shape[1]) != known.matrix.shape[1]:
         raise InputError(
             f"{path}: expected vectors of width {known.matrix.shape[1]}, as the run in --from has, "

@@ -4,9 +4,12 @@ Sizes and dropout are the models' own defaults; a preset's `options` override th
 """
 
 from iterqa_fast.errors import InputError
-from iterqa_fast.runs.settings import Settings
+from iterqa_fast.runs.settings import WHOLE_QUESTIONS, Settings
 
 DEFAULT_MODEL = "iterative"
+
+# Both papers train on the first 30 tokens of a question.
+_PAPERS_QUESTION_TOKENS = 30
 
 # Henighan gives the batch size and the clipping. The rate, its decay and the averaging are ours.
 _ITERATIVE = Settings(
@@ -18,13 +21,17 @@ _ITERATIVE = Settings(
     flat_share=0.2,
     clip_norm=1.0,
     average_decay=0.999,
+    max_question_tokens=_PAPERS_QUESTION_TOKENS,
+)
+
+_PLUS = _ITERATIVE.changed(
+    {"model": "iterative-plus", "epochs": 6, "max_question_tokens": WHOLE_QUESTIONS}
 )
 
 # docs/results.md tells how these were chosen.
-_MAX = _ITERATIVE.changed(
+_MAX = _PLUS.changed(
     {
         "model": "iterative-max",
-        "epochs": 6,
         "batch_size": 48,
         "learning_rate": 0.0025,
         "optimizer": "muon",
@@ -43,6 +50,7 @@ _BIDAF = Settings(
     decay_rate=0.9,
     decay_steps=1500,
     clip_norm=5.0,
+    max_question_tokens=_PAPERS_QUESTION_TOKENS,
 )
 
 PRESETS = {
@@ -50,7 +58,7 @@ PRESETS = {
     for settings in (
         _ITERATIVE,
         _ITERATIVE.changed({"model": "single-attention"}),
-        _ITERATIVE.changed({"model": "iterative-plus", "epochs": 6}),
+        _PLUS,
         _MAX,
         _BIDAF.changed({"model": "baseline"}),
         _BIDAF.changed(
@@ -72,7 +80,7 @@ _DEMO_CHANGES = {
 
 
 # Steps as large as a new model's would undo what a trained one knows.
-_FINE_TUNING_RATE = 0.001
+_FINE_TUNING_CHANGES = {"learning_rate": 0.001, "max_question_tokens": WHOLE_QUESTIONS}
 _NO_ANSWER_HOLDOUT = 0.05
 
 
@@ -84,7 +92,7 @@ def preset(
         raise InputError(f"model must be one of {', '.join(PRESETS)}, got {model!r:.60}.")
     settings = PRESETS[model].changed(_DEMO_CHANGES if demo else {})
     if fine_tuning:
-        settings = settings.changed({"learning_rate": _FINE_TUNING_RATE})
+        settings = settings.changed(_FINE_TUNING_CHANGES)
     if fine_tuning and not demo:  # A user's file may have too few articles to spare one.
         settings = settings.changed({"holdout": 0.0})
     if no_answer:

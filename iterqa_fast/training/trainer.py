@@ -138,7 +138,9 @@ class Trainer:
         self.model.train()
         signal = 0
         while not signal:
-            if record.step == (record.scored_epochs + 1) * self.take_step.steps_per_epoch:
+            # An earlier release's run may resume with fewer questions, and so past an epoch's end.
+            finished = min(record.step // self.take_step.steps_per_epoch, self.epochs)
+            while record.scored_epochs < finished:
                 self._end_epoch()
             if record.step >= self.last_step:
                 break

@@ -1,6 +1,7 @@
 """Small inputs, and the ways in which people save them."""
 
 import bz2
+import csv
 import gzip
 import io
 import json
@@ -92,6 +93,19 @@ PACKERS = {
     ".xz": lzma.compress,
     ".zip": lambda data: zipped({"folder/": b"", "folder/file": data, "__MACOSX/._file": b"\0"}),
 }
+
+
+def table(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(rows)
+    return text.getvalue()
+
+
+def parquet(rows):
+    pyarrow = pytest.importorskip("pyarrow")
+    buffer = io.BytesIO()
+    pytest.importorskip("pyarrow.parquet").write_table(pyarrow.Table.from_pylist(rows), buffer)
+    return buffer.getvalue()
 
 
 def save(folder, content, suffix="", encoding="utf-8"):

@@ -30,7 +30,8 @@ def test_vectors_come_from_the_cache_the_second_time(tmp_path, monkeypatch):
 
 def test_a_corpus_and_its_notices_come_from_the_cache_the_second_time(tmp_path, monkeypatch):
     odd = replace(EXAMPLES[0], id="half an emoji \ud83d", answers=[("Sweden", 3)])
-    path = save(tmp_path, nested([*EXAMPLES, odd]))
+    spaced = replace(EXAMPLES[0], id="spaced", answers=[("dawn .", 25)])
+    path = save(tmp_path, nested([*EXAMPLES, odd, spaced]))
     first, notices = load_corpus(path, VECTORS)
     forbid_parsing(monkeypatch)
     second, same_notices = load_corpus(path, VECTORS)
@@ -48,6 +49,15 @@ def test_an_edited_file_is_read_again(tmp_path, monkeypatch, hashed_bytes):
     os.utime(path, (0, 0))
     load_vectors(path)
     assert load_vectors(save(tmp_path, "b 1 2")).words == ["b"]
+
+
+def test_labels_that_other_rules_made_are_not_used(tmp_path, monkeypatch):
+    path = save(tmp_path, nested(EXAMPLES))
+    with monkeypatch.context() as patch:
+        patch.setattr(cache_module, "LABELLING", cache_module.LABELLING - 1)
+        patch.setattr(cache_module, "read_examples", lambda *_, **__: (EXAMPLES[:1], []))
+        load_corpus(path, VECTORS)
+    assert load_corpus(path, VECTORS)[0].examples == EXAMPLES
 
 
 def test_other_vectors_or_another_member_get_their_own_entry(tmp_path):

@@ -141,8 +141,19 @@ def test_the_holdout_is_a_fixed_share_of_whole_articles(titled):
     assert len(held_out(examples, 0.999)) == 147
 
 
+@pytest.mark.parametrize(
+    "title", [lambda n: f"t{n // 3}" * (n % 3 == 0), lambda n: f"t{n}"], ids=["merged", "several"]
+)
+def test_no_passage_is_both_held_out_and_trained_on(title):
+    copies = ["Text {}", "text {} ", "Text\r\n{}"]
+    examples = [Example(str(n), title(n), "?", copies[n % 3].format(n // 3)) for n in range(60)]
+    held = held_out(examples, 0.35)
+    assert (len(held), len({int(identifier) // 3 for identifier in held})) == (21, 7)
+    assert held_out(examples[::-1], 0.35) == held
+
+
 def test_the_holdout_never_changes_between_releases():
-    examples = [Example(title, title, "?", "text") for title in "abcdefgh"]
+    examples = [Example(title, title, "?", f"text {title}") for title in "abcdefgh"]
     assert held_out(examples, 0.25) == {"d", "f"}
 
 

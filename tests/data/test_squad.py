@@ -73,49 +73,6 @@ def test_other_spellings_of_an_answer(tmp_path, answers):
     assert read_examples(save(tmp_path, row))[0][0].answers == (("twice", 12),)
 
 
-def test_misplaced_and_absent_answers_share_one_notice(tmp_path):
-    stated = [("bell", 29), ("bell", 5), ("bell", 900), ("bell", -13), ("gong", 2), ("", 2)]
-    example = replace(EXAMPLES[2], answers=[GoldAnswer(*answer) for answer in stated])
-    (example,), (notice,) = read_examples(save(tmp_path, nested([example])))
-    assert [answer.start for answer in example.answers] == [32, 2, 32, 2, -1, -1]
-    assert "text: 4." in notice
-    assert "training: 2." in notice
-
-
-@pytest.mark.parametrize("space", ["\xa0", "\r\n", "  "])
-def test_an_answer_is_found_across_other_spaces(tmp_path, space):
-    example = Example("1", "", "?", BELL.replace(" ", space), [GoldAnswer(" bell rang", 1)])
-    (example,), _ = read_examples(save(tmp_path, flat([example])))
-    assert example.answers == ((f"bell{space}rang", 1 + len(space)),)
-
-
-@pytest.mark.parametrize(
-    ("context", "answer", "expected"),
-    [
-        ("In 1915 he had 5 sons.", "5", ("5", 15)),
-        ("In 1915 he had 5 sons.", {"text": "5", "answer_start": 7}, ("5", 15)),
-        ("In 1915 he had 5 sons.", {"text": "5", "answer_start": 6}, ("5", 6)),
-        ("3.5 of 5,000 or 5", "5", ("5", 16)),
-        ("to Norway or Norwich", "Norw", ("Norw", 3)),
-        ("un cafe\u0301 noir", "café", ("cafe\u0301", 3)),
-        ("é é un café noir", "cafe\u0301 noir", ("café noir", 7)),
-        ("\u1112\u1161\u11ab \u1100\u1173\u11af", "글", ("\u1100\u1173\u11af", 4)),
-        ("un café noir", "cafe", ("cafe", -1)),
-    ],
-)
-def test_where_an_answer_is_placed(tmp_path, context, answer, expected):
-    row = {"id": 1, "question": "?", "context": context, "answers": [answer]}
-    assert read_examples(save(tmp_path, row))[0][0].answers == (expected,)
-
-
-def test_a_long_answer_in_a_repetitive_passage_is_found(tmp_path):
-    """A search that takes the product of the two lengths would need hours."""
-    answers = ["a " * 50_000 + "b", "a " * 50_000 + "a", "a" + "\u0301\u0316" * 50_000]
-    row = {"id": 1, "question": "?", "context": "a " * 100_000 + "b", "answers": answers}
-    (example,), _ = read_examples(save(tmp_path, row))
-    assert [answer.start for answer in example.answers] == [100_000, 0, -1]
-
-
 def test_mrqa_gives_the_same_examples(tmp_path):
     lines = [{"header": {"dataset": "Ferries", "split": "dev"}}]
     for example in EXAMPLES:
@@ -124,7 +81,7 @@ def test_mrqa_gives_the_same_examples(tmp_path):
             for text, start in example.answers
         ]
         question = {"id": "other", "qid": example.id, "question": example.question}
-        question |= {"answers": [answer["text"] for answer in detected]}
+        question |= {"answers": example.golds}
         lines.append(
             {"context": example.context, "qas": [question | {"detected_answers": detected}]}
         )
@@ -204,7 +161,7 @@ def test_a_missing_key_is_named_with_its_place(tmp_path, key):
         (json_lines(flat(EXAMPLES))[:-30], "line 3"),
         (json.dumps(nested(EXAMPLES))[:200], "cut off"),
         ("[" * 100_000, "cannot read this JSON"),
-        ('"café"'.encode("cp1252"), "0xe9 after '\"caf'"),
+        ('["café"]'.encode("cp1252"), "0xe9 after '[\"caf'"),
     ],
     ids=lambda value: repr(value[:20]),
 )
@@ -250,15 +207,6 @@ def test_any_text_survives_any_layout(tmp_path, parts, layout):
         for n, (before, after) in enumerate(parts)
     ]
     assert read_examples(save(tmp_path, LAYOUTS[layout](examples))) == (examples, [])
-
-
-@seeded
-@given(st.text("ab", max_size=20), st.text("ab", min_size=1, max_size=3), st.integers(0, 25))
-def test_an_answer_moves_to_its_nearest_occurrence(tmp_path, context, text, stated):
-    path = save(tmp_path, flat([Example("1", "", "?", context, [GoldAnswer(text, stated)])]))
-    occurrences = [start for start in range(len(context)) if context.startswith(text, start)]
-    nearest = min(occurrences, key=lambda start: abs(start - stated), default=-1)
-    assert read_examples(path)[0][0].answers == ((text, nearest),)
 
 
 def containers(value):

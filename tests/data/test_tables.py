@@ -15,7 +15,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from iterqa_fast.data import Example, GoldAnswer, read_examples
-from tests.data.samples import BELL, EXAMPLES, flat, message_for, save, seeded, texts
+from iterqa_fast.data.tables import read_table
+from tests.data.samples import (
+    BELL,
+    EXAMPLES,
+    flat,
+    message_for,
+    parquet,
+    save,
+    seeded,
+    table,
+    texts,
+    zipped,
+)
 
 SINGLE = [replace(example, answers=example.answers[:1]) for example in EXAMPLES]
 HEADER = ["id", "title", "question", "context", "answer", "answer_start"]
@@ -25,16 +37,18 @@ def cells(examples):
     return [[e.id, e.title, e.question, e.context, *e.answers[0]] for e in examples]
 
 
-def table(rows, **dialect):
-    text = io.StringIO()
-    csv.writer(text, **dialect).writerows(rows)
-    return text.getvalue()
-
-
-def parquet(rows):
-    pyarrow = pytest.importorskip("pyarrow")
+def workbook(*sheets, hidden=(), merged=()):
+    book = pytest.importorskip("openpyxl").Workbook()
+    book.remove(book.active)
+    for number, rows in enumerate(sheets):
+        sheet = book.create_sheet(f"s{number}")
+        sheet.sheet_state = "hidden" if number in hidden else "visible"
+        for row in rows:
+            sheet.append(row)
+        for cell_range in merged:
+            sheet.merge_cells(cell_range)
     buffer = io.BytesIO()
-    pytest.importorskip("pyarrow.parquet").write_table(pyarrow.Table.from_pylist(rows), buffer)
+    book.save(buffer)
     return buffer.getvalue()
 
 
@@ -108,13 +122,100 @@ def test_any_passage_survives_a_table(tmp_path, before, after, delimiter):
         ('question\tcontext\nWho?\t"No", said Ada\n', "line 2: cannot read this row"),
         ("id,question,context\n,Who?,Ada\n", "line 2: the id is empty"),
         ("id,question,context\n1,Who?,Ada\n1,Why?,Ada\n", "line 3: the id '1'"),
-        ("question,context,answer,answer_start\nWho?,Ada,Ada,x\n", "line 2: expected a whole"),
+        ("question,context,answer,answer_start\nWho?,Ada,Ada,x\n", "expected a whole number"),
         ("question,context,is_impossible\nWho?,Ada,maybe\n", "line 2: expected true or false"),
-        ("question,context,answers\nWho?,Ada,{'text': array([])}\n", "Export the table as Parquet"),
+        ("question,context,answers\nWho?,Ada,{'text': array([}\n", "Export the table as Parquet"),
+        ("question,context,answer\nWho?,Ada,Ada\nWho?,It was Ch", "line 3: the file seems"),
+        ("question,context,answer\nWho?,Ada.,Ada\nWho?,It was Ch\n", "line 3: the file seems"),
+        ("question,answer,context\nWho?,Ada,Ada.\nWho?,Chen,It was Ch", "line 3: the file seems"),
+        ('question\tcontext\tanswer\nA\t"Big\tBig\nB\tIt is 12"\t12\n', "line 2: a cell begins"),
+        ('question\tcontext\tanswer\nA\t"Big\tBig\nB\tb\tb\nC\tc\t12"\n', "line 2: a cell begins"),
+        ('question\tcontext\tanswer\nA\t"Big 12\t12"\n', "line 2: a cell begins"),
+        ('question,context,answer\nA?,"Big,Big\nB?,It is 12",12\n', "line 2: a cell begins"),
     ],
 )
 def test_a_bad_table_names_its_cause(tmp_path, text, cause):
     assert cause in message_for(save(tmp_path, text))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "question;context;answer;Source, year\nWho?;Ada, B;Ada;x, 1990\n",
+        'Source; year; page,question,context,answer\nx,Who?,"Ada, B",Ada',
+        "question|context|answer\nWho?|Ada, B|Ada",
+        "question\tanswer\tcontext\nWho?\tAda\tAda, B",
+        "question;context;answer;notes\nWhy?;So;\nWho?;Ada, B;Ada",
+    ],
+)
+def test_a_table_that_only_looks_odd_is_read(tmp_path, text):
+    example = read_examples(save(tmp_path, text))[0][-1]
+    assert (example.question, example.context, example.answers) == ("Who?", "Ada, B", (("Ada", 0),))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "context"),
+    [
+        ("cp1252", EXAMPLES[0].context),
+        ("cp1252", "It’s 5 € – “or so”."),
+        ("cp1251", "Паром ушёл из Норвегии на рассвете."),
+        ("cp932", "フェリーは夜明けに出発した。"),
+    ],
+)
+def test_a_table_in_a_windows_encoding_is_read_with_a_notice(tmp_path, encoding, context):
+    path = save(tmp_path, table([["question", "context"], ["Who?", context]]), encoding=encoding)
+    (example,), (notice,) = read_examples(path)
+    assert example.context == context
+    assert notice.startswith("It is not UTF-8")
+
+
+def test_utf_8_needs_neither_library(tmp_path, monkeypatch):
+    rows = [HEADER, *cells(SINGLE)]
+    monkeypatch.setitem(sys.modules, "chardet", None)
+    monkeypatch.setitem(sys.modules, "python_calamine", None)
+    assert read_examples(save(tmp_path, table(rows))) == (SINGLE, [])
+    assert "pip install chardet" in message_for(save(tmp_path, table(rows), encoding="cp1252"))
+    assert "pip install python-calamine" in message_for(save(tmp_path, workbook(rows)))
+
+
+def test_a_workbook_gives_the_same_examples(tmp_path):
+    numbered = [[None, int(row[0]), *row[1:]] for row in cells(SINGLE)]
+    rows = [["Ferries"], [], [None, *HEADER], *numbered, [], [None, " "]]
+    content = workbook([["Notes"]], [], rows, rows, hidden=[3])
+    assert read_examples(save(tmp_path, content)) == (SINGLE, [])
+
+
+def test_a_merged_cell_stands_in_all_its_rows(tmp_path):
+    content = workbook([HEADER, *cells(SINGLE)], merged=["B2:B3", "D2:D3", "Z1:Z9"])
+    assert read_examples(save(tmp_path, content)) == (SINGLE, [])
+
+
+def test_a_workbooks_numbers_and_dates_are_text(tmp_path):
+    rows = [["question", "answer"], ["?", 1915], ["?", 0.1 + 0.2], ["?", date(1943, 1, 2)]]
+    read = read_table(save(tmp_path, workbook(rows)), ["question"]).rows
+    assert [row["answer"] for _, row in read] == ["1915", "0.3", "1943-01-02"]
+
+
+def test_a_bad_workbook_names_its_cause(tmp_path, monkeypatch):
+    rows = [HEADER, *cells(SINGLE)]
+    for content, cause in [
+        (workbook(rows, rows), "the sheets ['s0', 's1']"),
+        (workbook(rows[1:]), "no visible sheet"),
+        (workbook([*rows, rows[1]]), "sheet 's0', row 5: the id '1'"),
+        (workbook(rows)[:-40], "cut off"),
+        (zipped({"word/document.xml": "<a/>"}), "another kind of file"),
+    ]:
+        assert cause in message_for(save(tmp_path, content))
+    monkeypatch.setattr("iterqa_fast.data.files._ALWAYS_UNPACKED_BYTES", 0)
+    assert "the limit" in message_for(save(tmp_path, zipped({"xl/workbook.xml": " " * 10**6})))
+
+
+def test_a_table_of_one_column_may_have_commas(tmp_path):
+    read = read_table(save(tmp_path, 'Question\nIf so, why?\n"Who, then?"'), ["question"])
+    assert [row for _, row in read.rows] == [
+        {"question": "If so, why?", "id": "1"},
+        {"question": "Who, then?", "id": "2"},
+    ]
 
 
 def test_parquet_gives_the_same_examples(tmp_path):

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from iterqa_fast.data import read_vectors
+from iterqa_fast.data import load_vectors, read_vectors
 from iterqa_fast.errors import InputError
 from tests.data.samples import PACKERS, save, seeded, vectors_for
 
@@ -26,6 +26,7 @@ MATRIX = torch.tensor([[0.5, -1, 2e-3], [3, 4, 5], [6, 7, 8]])
         "\n" + CLEAN.replace("\n", "\n \n"),
         CLEAN.replace(" ", "\t"),
         CLEAN.replace(" ", "   "),
+        " " + CLEAN.replace("\n", "\n "),
         CLEAN + "# 9 9 9\n",
     ],
 )
@@ -44,6 +45,16 @@ def test_compressed_files(tmp_path, suffix):
 def test_unusual_words_on_the_first_and_the_last_line(tmp_path, word):
     assert read_vectors(save(tmp_path, f"{word} 1 2 3\n{CLEAN}")).words == [word, *WORDS]
     assert read_vectors(save(tmp_path, f"{CLEAN}{word} 1 2 3")).words == [*WORDS, word]
+
+
+@pytest.mark.parametrize("word", ["né".encode()[:-1], b"\t", b" ", b"", b"\r"])
+@pytest.mark.parametrize("header", [b"", b"5 3\n"])
+def test_a_line_without_a_usable_word_is_skipped_and_counted(tmp_path, word, header):
+    line = word + b" 1 2 3\n"
+    path = save(tmp_path, header + line + CLEAN.encode() + line)
+    for vectors in (load_vectors(path), load_vectors(path)):
+        assert (vectors.words, vectors.skipped_lines) == (WORDS, 2)
+        assert torch.equal(vectors.matrix, MATRIX)
 
 
 def test_rows_and_words_stay_paired_across_blocks(tmp_path):

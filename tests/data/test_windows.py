@@ -73,7 +73,7 @@ def test_a_wrong_passage_lacks_the_answer_and_is_from_the_same_article(one_passa
         examples = [replace(e, title=str(n // 60)) for n, e in enumerate(examples)]
     vectors = task.vectors.with_marker(True)
     corpus = Corpus.encode(examples, vectors)
-    mixed = with_unanswerable(corpus, corpus)
+    mixed = with_unanswerable(corpus)
     assert mixed.examples[:240] == examples
     assert len({example.id for example in mixed.examples}) == 360
     titles = {example.context: example.title for example in examples}
@@ -84,4 +84,23 @@ def test_a_wrong_passage_lacks_the_answer_and_is_from_the_same_article(one_passa
     everything = range(len(mixed))
     encoded_afresh = Corpus.encode(mixed.examples, vectors)
     torch.testing.assert_close(mixed.batch(everything), encoded_afresh.batch(everything))
-    assert with_unanswerable(mixed, mixed) is mixed
+    assert with_unanswerable(mixed) is mixed
+
+
+@pytest.mark.parametrize(("blanks", "total"), [(1, 100), (60, 100), (150, 150)])
+def test_a_files_own_unanswerable_questions_are_topped_up(blanks, total):
+    task = demo_task(200 + blanks, 0)
+    blank = [replace(example, answers=(), unanswerable=True) for example in task.train[200:]]
+    corpus = Corpus.encode(task.train[:200] + blank, task.vectors.with_marker(True))
+    assert sum(example.unanswerable for example in with_unanswerable(corpus).examples) == total
+
+
+def test_a_holdout_of_one_passage_borrows_questions_and_no_passage():
+    task = demo_task(60, 0)
+    vectors = task.vectors.with_marker(True)
+    kept, held_out = Corpus.encode(task.train, vectors).split(0.1)
+    mixed = with_unanswerable(held_out, kept)
+    assert [example.unanswerable for example in mixed.examples] == [False] * 6 + [True] * 2
+    assert {example.context for example in mixed.examples} == {held_out.examples[0].context}
+    afresh = Corpus.encode(mixed.examples, vectors)
+    torch.testing.assert_close(mixed.batch(range(8)), afresh.batch(range(8)))

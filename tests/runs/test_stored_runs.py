@@ -7,7 +7,7 @@ import pytest
 
 import iterqa_fast as iq
 from iterqa_fast.data import read_examples
-from tests.commands import iterqa, metrics, read_json, tensors
+from tests.commands import iterqa, metrics, read_json, refusal, tensors
 
 FORMAT_1, FORMAT_2 = (Path(__file__).with_name(f"format-{number}") for number in (1, 2))
 
@@ -41,6 +41,8 @@ def test_it_resumes_to_its_end_and_keeps_its_config(tmp_path, stored, with_vecto
     vectors = ["--vectors", stored / "vectors.txt"] * with_vectors
     output = iterqa("train", "--resume", *data_of(stored), *vectors, "--out", run)
     assert "Resuming after step" in output
+    assert "the --train data gives other labels" in output
+    assert ("the --dev data gives other labels" in output) == (stored == FORMAT_1)
     assert len(metrics(run, "epoch")) == 2
     before, after = tensors(stored / "run"), tensors(run)
     weights = [name for name in before if name.startswith("trainer/weight/")]
@@ -48,6 +50,20 @@ def test_it_resumes_to_its_end_and_keeps_its_config(tmp_path, stored, with_vecto
     assert 1e-4 < max((after[name] - before[name]).abs().max() for name in weights) < 0.05
     before, after = (read_json(folder / "config.json") for folder in (stored / "run", run))
     assert after | {"data": None} == before | {"data": None}
+
+
+def test_it_ends_even_if_it_is_now_past_its_last_step(tmp_path):
+    run = shutil.copytree(FORMAT_2 / "run", tmp_path / "run")
+    fewer = tmp_path / "fewer.jsonl"
+    fewer.write_text((FORMAT_2 / "train.jsonl").read_text().replace('"text": "2', '"text": "9'))
+    output = iterqa("train", "--resume", *data_of(FORMAT_2), "--train", fewer, "--out", run)
+    assert "Saved to" in output
+    assert [row["step"] for row in metrics(run, "epoch")] == [6, 7]
+
+
+def test_it_does_not_resume_on_other_questions(tmp_path):
+    run = shutil.copytree(FORMAT_2 / "run", tmp_path / "run")
+    assert "--train data differs" in refusal("train", "--resume", *data_of(FORMAT_1), "--out", run)
 
 
 def test_fine_tuning_format_1_makes_a_run_of_todays_format(tmp_path):

@@ -82,6 +82,26 @@ def test_a_long_answer_at_the_end_of_a_long_document_is_learnt(files, trained, t
     assert iq.load(trained).config["max_answer_tokens"] == 15
 
 
+def test_only_the_papers_presets_cut_a_long_question(files, trained, tmp_path):
+    examples = read_examples(files.train)[0]
+    examples[0] = replace(examples[0], question="so " * 39 + "where")
+    data = ["--train", write_rows(tmp_path / "long.jsonl", examples), "--max-steps", 1]
+    for number, (flags, cut) in enumerate(
+        [([], True), (["--model", "iterative-plus"], False), (["--from", trained], False)]
+    ):
+        output = iterqa("train", *files.flags, *data, *flags, "--out", tmp_path / str(number))
+        assert ("Questions cut to their first 30 tokens in training: 1." in output) == cut
+        settings = read_json(tmp_path / f"{number}/config.json")["settings"]
+        assert (settings["max_question_tokens"] < 40) == cut
+
+
+def test_skipped_lines_of_vectors_are_counted(files, tmp_path):
+    vectors = tmp_path / "vectors.txt"
+    vectors.write_bytes(files.vectors.read_bytes() + b"caf\xc3" + b" 1" * 20)
+    flags = ["--vectors", vectors, "--max-steps", 1, "--out", tmp_path / "run"]
+    assert "not UTF-8, skipped: 1." in iterqa("train", *files.flags, *flags)
+
+
 @pytest.fixture(scope="module")
 def marked(files, tmp_path_factory):
     """A file that asks where people live, of passages that say so and of passages that do not."""
