@@ -105,12 +105,12 @@ def read_benchmarks(report: Path) -> Findings:
 
 
 def read_headline(report: Path) -> Findings:
-    """The same, and each contender's shortest time in milliseconds, which is also printed."""
+    """The same, and each contender's median time in milliseconds, which is also printed."""
     findings = read_benchmarks(report)
     times: dict[str, dict[str, float]] = {}
     for row in findings["report"]["benchmarks"]:
         contest = times.setdefault(row["group"], {})
-        contest[row["extra_info"]["contender"]] = round(1000 * row["stats"]["min"], 3)
+        contest[row["extra_info"]["contender"]] = round(1000 * row["stats"]["median"], 3)
     for group, contest in times.items():
         print(f"{group}: {'; '.join(f'{name} {ms} ms' for name, ms in contest.items())}")
     return {"milliseconds": times, **findings}

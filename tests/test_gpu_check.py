@@ -117,7 +117,7 @@ def test_the_headline_comes_first_and_names_benchmarks_that_exist():
 
 def test_the_headline_is_printed_in_milliseconds(capsys):
     rows = [
-        {"group": "bi-LSTM", "extra_info": {"contender": name}, "stats": {"min": seconds}}
+        {"group": "bi-LSTM", "extra_info": {"contender": name}, "stats": {"median": seconds}}
         for name, seconds in [("cuda", 0.00025), ("packed", 0.004)]
     ]
     stage = python("headline", writes(json.dumps({"benchmarks": rows})), gpu_check.read_headline)
