@@ -91,7 +91,7 @@ def step_cases(depth: str) -> list[Any]:
         hidden = iq.models.build(name, torch.zeros(1, 1)).config.hidden_size
         base = Size(preset(name).batch_size, inputs=100, hidden=hidden, kind=name)
         sizes += [*in_each_precision(base), *sweep(base, depth, plotted=base == ITERATIVE)]
-        if name == "iterative-max" and depth == "default":  # where we gain least
+        if name == "iterative-max" and depth == "default":  # many small calls can lose
             sizes += [base.but(batch=1)]
         if depth == "full":
             sizes += [base.but(hidden=other) for other in (32, 128)]

@@ -253,3 +253,9 @@ def test_the_report_refuses_another_file_and_loses_nothing(root, content, capsys
         report.main([str(root / "other.json")], root)
     assert "other.json is not what" in capsys.readouterr().err
     assert contests.load(root / report.DATA) == stored
+
+
+def test_the_manual_shows_what_the_data_file_holds():
+    """If this fails, run `python -m bench.report`."""
+    for path, text in report.pages(contests.load(report.ROOT / report.DATA), report.ROOT).items():
+        assert path.read_text(encoding="utf-8") == text
