@@ -9,7 +9,8 @@
 //   kHasMemory           whether it has a state c besides h. If not, its "memory" is h itself
 //   block_of(slot, a)    the block of w_hh that a lane multiplies into its sum a (resident.cuh)
 //   start(input)         a lane's sums before that product
-//   forward(...)         from the sums after it to what the lane saves, the new memory and h
+//   total(sums)          the sum over the four lanes for this lane's slot, if w_hh adds to that
+//   forward(...)         from the sums after w_hh to what the lane saves, the new memory and h
 //   exposed(memory)      what `slopes` needs of a step's own memory
 //   slopes(...)          a step's derivatives, from what was saved
 #pragma once

@@ -13,7 +13,8 @@ struct Copy {
   int64_t terms = 1;
 };
 
-// Lays one direction's weights out for a `Resident`, as float32, with zeros past the last unit.
+// Lays one direction's weights out for a `Resident` or a `Streamed`, as float32, with zeros past
+// the last unit.
 struct Pack {
   enum Form {
     kUnitsToGates,           // source [G * H, H]
@@ -28,9 +29,11 @@ struct Pack {
   int8_t block_of[kSlots][4];  // the cell's
 
   template <class Cell, class Matrix>
-  static Pack of(const IqTensor& source, Form form, int threads, float4* target) {
-    Pack pack{source,        target,         form,    Matrix::kWays, Matrix::kSlice,
-              Matrix::kSums, Matrix::kQuads, threads, Cell::kGates};
+  static Pack of(const IqTensor& source, Form form, int threads, float4* target,
+                 int slice = Matrix::kSlice) {
+    const int quads = ceil_div(slice * Matrix::kSums, 4);
+    Pack pack{source,        target, form,    Matrix::kWays, slice,
+              Matrix::kSums, quads,  threads, Cell::kGates};
     for (int slot = 0; slot < kSlots; ++slot) {
       for (int a = 0; a < Cell::kGates; ++a) pack.block_of[slot][a] = Cell::block_of(slot, a);
     }

@@ -66,7 +66,6 @@ IQ_EXPORT Failure iq_recurrence_refusal(const Sizes* sizes) {
 // padding of y.
 IQ_EXPORT Failure iq_recurrence_prepare(const RecurrenceArguments* arguments) {
   const IqRecurrence& call = arguments->call;
-  const RecurrenceScratch& scratch = arguments->scratch;
   const int threads = threads_for(hidden_of(call)), directions = directions_of(call);
   IQ_TRY(check_rows(call.inputs.x));
   return with_shape(call, [&](auto shape) {
@@ -74,18 +73,15 @@ IQ_EXPORT Failure iq_recurrence_prepare(const RecurrenceArguments* arguments) {
     using Forward = typename decltype(shape)::Forward;
     using Backward = typename decltype(shape)::Backward;
     IQ_TRY(check_scratch(call.saved.packed, 2 * directions * threads * Forward::kQuads * 4));
-    Jobs jobs;
+    Jobs jobs = input_jobs(*arguments);
     for (int k = 0; k < directions; ++k) {
-      const IqTensor &w_ih = call.inputs.weights[k].w_ih, &w_hh = call.inputs.weights[k].w_hh;
-      jobs.add(Copy{w_ih, window(call.saved.stacked, k * w_ih.rows, w_ih.rows, 0, w_ih.cols)});
+      const IqTensor& w_hh = call.inputs.weights[k].w_hh;
       jobs.add(Pack::of<Cell, Forward>(w_hh, Pack::kUnitsToGates, threads,
                                        packed_weights<Forward>(call, kForward, k)));
       if (call.saved.cells.cols == 0) continue;
       jobs.add(Pack::of<Cell, Backward>(w_hh, Pack::kGatesToUnits, threads,
                                         packed_weights<Backward>(call, kBackward, k)));
     }
-    jobs.add(Rows::gather(call.spec.layout, scratch.ends, call.inputs.x, scratch.compact,
-                          call.outputs.y));
     return jobs.run(call.context);
   });
 }
@@ -106,36 +102,31 @@ IQ_EXPORT Failure iq_recurrence_forward(const RecurrenceArguments* arguments) {
 // Fills `d_gates`, `operands` and the gradients of the initial state.
 IQ_EXPORT Failure iq_recurrence_backward(const RecurrenceArguments* arguments) {
   const IqRecurrence& call = arguments->call;
-  const RecurrenceScratch& scratch = arguments->scratch;
-  const IqLayout& layout = call.spec.layout;
-  const int threads = threads_for(hidden_of(call)), directions = directions_of(call);
-  const int inputs = call.inputs.x.cols, states = directions * hidden_of(call);
-  const IqTensor previous_h = window(scratch.operands, 0, scratch.operands.rows, inputs, states);
-  const Rows rows = Rows::gather(layout, scratch.ends, call.inputs.x, scratch.operands,
-                                 Rows::inner_padding(layout, scratch.d_gates), inputs + states);
-  const int64_t blocks = layout.batch * directions + ceil_div(rows.warps(), threads / kWarp);
+  const int threads = threads_for(hidden_of(call));
+  const Rows rows = operand_rows(*arguments);
+  const int64_t blocks =
+      call.spec.layout.batch * directions_of(call) + ceil_div(rows.warps(), threads / kWarp);
   return with_shape(call, [&](auto shape) {
     using Shape = decltype(shape);
     return with_dtype(call.inputs.x, [&](auto element) {
       return launch(call.context, recurrence_backward<decltype(element), Shape>, blocks, threads,
                     sizeof(typename Shape::BackwardShared),
-                    BackwardArguments{*arguments, previous_h, rows});
+                    BackwardArguments{*arguments, previous_h_of(*arguments), rows});
     });
   });
 }
 
 // Hands out what cuBLAS left in `gradients` and `compact`. With neither, it launches nothing.
+// It serves wide layers too.
 IQ_EXPORT Failure iq_recurrence_spread(const RecurrenceArguments* arguments) {
   const IqRecurrence& call = arguments->call;
   const RecurrenceScratch& scratch = arguments->scratch;
-  return with_shape(call, [&](auto shape) {
-    Jobs jobs;
-    for (int k = 0; k < directions_of(call); ++k) {
-      add_weight_gradients<typename decltype(shape)::Cell>(jobs, *arguments, k);
-    }
-    jobs.add(Rows::scatter(call.spec.layout, scratch.ends, scratch.compact, call.d_inputs.x));
-    return jobs.run(call.context);
-  });
+  const auto add =
+      call.spec.cell == IQ_GRU ? add_weight_gradients<Gru> : add_weight_gradients<Lstm>;
+  Jobs jobs;
+  for (int k = 0; k < directions_of(call); ++k) add(jobs, *arguments, k);
+  jobs.add(Rows::scatter(call.spec.layout, scratch.ends, scratch.compact, call.d_inputs.x));
+  return jobs.run(call.context);
 }
 
 }  // namespace iq

@@ -14,9 +14,11 @@
 // A row of gates holds the slots that w_ih fills, for each direction, and then any others for each
 // direction. So the input's products work on its first K * G * H columns, with no gaps.
 //
-// Limits: the weights must fit one multiprocessor; see recurrence.cu.
+// Limits: the weights must fit one multiprocessor; see recurrence.cu. wide.cuh takes over from
+// there.
 #pragma once
 
+#include "prepare.cuh"
 #include "resident.cuh"
 #include "walk.cuh"
 
@@ -48,6 +50,36 @@ IQ_INLINE int directions_of(const IqRecurrence& call) {
 }
 
 IQ_INLINE int hidden_of(const IqRecurrence& call) { return call.inputs.weights[0].w_hh.cols; }
+
+// The jobs that fill `stacked` and `compact` for the input's product, and zero the padding of y.
+inline Jobs input_jobs(const RecurrenceArguments& arguments) {
+  const IqRecurrence& call = arguments.call;
+  Jobs jobs;
+  for (int k = 0; k < directions_of(call); ++k) {
+    const IqTensor& w_ih = call.inputs.weights[k].w_ih;
+    jobs.add(Copy{w_ih, window(call.saved.stacked, k * w_ih.rows, w_ih.rows, 0, w_ih.cols)});
+  }
+  jobs.add(Rows::gather(call.spec.layout, arguments.scratch.ends, call.inputs.x,
+                        arguments.scratch.compact, call.outputs.y));
+  return jobs;
+}
+
+// The columns of `operands` that the time loop fills.
+inline IqTensor previous_h_of(const RecurrenceArguments& arguments) {
+  const IqRecurrence& call = arguments.call;
+  const IqTensor& operands = arguments.scratch.operands;
+  return window(operands, 0, operands.rows, call.inputs.x.cols,
+                directions_of(call) * hidden_of(call));
+}
+
+// The job that fills its other columns, and zeroes its padding and that of `d_gates`.
+inline Rows operand_rows(const RecurrenceArguments& arguments) {
+  const IqRecurrence& call = arguments.call;
+  const RecurrenceScratch& scratch = arguments.scratch;
+  const int ones = call.inputs.x.cols + directions_of(call) * hidden_of(call);
+  return Rows::gather(call.spec.layout, scratch.ends, call.inputs.x, scratch.operands,
+                      Rows::inner_padding(call.spec.layout, scratch.d_gates), ones);
+}
 
 // A slot's place in a row of gates, in blocks of H columns.
 template <class Cell>
@@ -82,6 +114,16 @@ struct Place : Cell {
     is_real = unit < hidden;
     leads = is_real && slot == kLeadSlot;
   }
+
+  // For a block that has only some of a layer's threads (wide.cuh). Its b is a tile of sequences.
+  IQ_DEVICE Place(int hidden, int directions, int direction, int b, int thread)
+      : Cell{{slot_of(thread), unit_of(thread)}},
+        hidden(hidden),
+        directions(directions),
+        direction(direction),
+        b(b),
+        is_real(unit < hidden),
+        leads(is_real && slot == kLeadSlot) {}
 
   IQ_DEVICE int unit_column() const { return direction * hidden + unit; }
   IQ_DEVICE int slot_column() const {

@@ -29,12 +29,15 @@ IQ_DEVICE int position_of(int ways, int slice, int part, int i) {
   return i < slice / 4 * 4 ? (i / 4 * ways + part) * 4 + i % 4 : i * ways + part;
 }
 
-IQ_DEVICE float unit_total(const float4& sums) {
+// A quarter of this lane's unit's total. The unit's other three lanes get the rest.
+IQ_DEVICE float unit_quarter(const float4& sums) {
   const float y = IQ_FROM_LANE_XOR(sums.y, 2);
   const float z = IQ_FROM_LANE_XOR(sums.z, 4);
   const float w = IQ_FROM_LANE_XOR(sums.w, 6);
-  return sum_over_slots((sums.x + y) + (z + w));
+  return (sums.x + y) + (z + w);
 }
+
+IQ_DEVICE float unit_total(const float4& sums) { return sum_over_slots(unit_quarter(sums)); }
 
 // A thread keeps up to kHeld quads in registers.
 template <int kWaysOf, int kInputs, int kSumsOf, int kThreads, int kHeld>

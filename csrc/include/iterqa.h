@@ -153,3 +153,4 @@ struct IqDropout {  // CPU only
 // CUDA's attention. CUDA's recurrent ops leave their matrix products to the caller, so they also
 // have `_prepare` before and `_spread` after those, and all four take the `Iq<Op>` followed by the
 // op's own scratch struct. Each CUDA op's `_refusal` says why a GPU cannot run it at some sizes.
+// The op `wide` takes the recurrences that `recurrence` refuses, and shares its `_spread`.

@@ -78,7 +78,7 @@ class Step(NamedTuple):
     opcodes: dict[str, float]
 
 
-def _loops(code):
+def loops(code):
     """The first and last address of each loop, the shortest first."""
     branches = [
         (int(re.search(r"0x([0-9a-f]+)", operands)[1], 16), at)
@@ -110,12 +110,12 @@ def step(architecture, cell, direction, units):
     def count(first, last):
         return collections.Counter(opcode for at, opcode, _ in code if first <= at <= last)
 
-    first, last = next(loop for loop in _loops(code) if count(*loop)["BAR"])
+    first, last = next(loop for loop in loops(code) if count(*loop)["BAR"])
     opcodes = count(first, last)
     # The only inner loop takes the weights that are in shared memory, for four elements at a time.
     in_shared = math.ceil(units * GATES[cell] / 16) - int(match[1])
     trips = in_shared // (GATES[cell] if direction == "forward" else 4)
-    for inner in _loops(code):
+    for inner in loops(code):
         if first < inner[0] and inner[1] < last:
             opcodes.update({opcode: n * (trips - 1) for opcode, n in count(*inner).items()})
     steps = 2 if units <= 80 else 1

@@ -13,6 +13,7 @@ from iterqa_kernels import native
 from iterqa_kernels.cuda import match_lstm, recurrence
 from tests.cuda.cases import OPS, case, step
 from tests.emulator import build
+from tests.ops import test_recurrence
 
 pytestmark = pytest.mark.emulated
 
@@ -20,7 +21,7 @@ SCRATCH = (recurrence.RecurrenceScratch, match_lstm.MatchSide, match_lstm.MatchS
 
 
 def compiler_errors(claims):
-    source = '#include "match_lstm.cuh"\n#include "recurrence.cuh"\nusing namespace iq;\n'
+    source = '#include "match_lstm.cuh"\n#include "wide.cuh"\nusing namespace iq;\n'
     source += "".join(f"static_assert({claim});\n" for claim in claims)
     command = [build.COMPILER, "-std=c++17", "-fsyntax-only", *build.INCLUDES, "-xc++", "-"]
     return subprocess.run(command, input=source, text=True, capture_output=True).stderr
@@ -49,6 +50,8 @@ def test_every_entry_point_gets_the_struct_that_it_declares(gpu, monkeypatch):
         call(library, entry, packed)
 
     monkeypatch.setattr(native.Library, "call", measured)
+    # This comes first, since its spread gets more than it declares: the workspace follows.
+    step("cuda", "lstm", test_recurrence.run, test_recurrence.problem([1], 1, hidden=153))
     for op in OPS:
         function, inputs = case(op, (3, 2))
         step("cuda", op, function, inputs)

@@ -75,6 +75,30 @@ def test_a_step_has_one_barrier_and_multiplies_only_weights_that_are_on_chip(
     assert opcodes["LDG"] + opcodes["LD"] == (1 if direction == "forward" else 3)
 
 
+@every_architecture
+def test_two_blocks_of_a_wide_step_fit_a_multiprocessors_registers_without_spills(architecture):
+    usage = binary.resources(architecture)
+    steps = [use for name, use in usage.items() if re.search("wide_(for|back)ward", name)]
+    assert len(steps) == 2 * 2 * 3  # passes, cells and dtypes
+    assert all(use["REG"] <= 128 and not use["STACK"] and not use["LOCAL"] for use in steps)
+
+
+@pytest.mark.parametrize(
+    ("direction", "cell", "sums"),
+    [("forward", "Lstm", 4), ("forward", "Gru", 3), ("backward", "Gru", 4)],
+)
+def test_a_wide_product_loads_only_quads_and_is_mostly_multiply_adds(direction, cell, sums):
+    pattern = rf"wide_{direction}IfNS_\d{cell}"
+    (name,) = (name for name in binary.resources("sm_90") if re.search(pattern, name))
+    code = binary.instructions("sm_90", name)
+    loops = [[line for line in code if a <= line[0] <= b] for a, b in binary.loops(code)]
+    (loop,) = (loop for loop in loops if [line[1] for line in loop].count("FFMA") == 64 * sums)
+    loads = [operands for _, opcode, operands in loop if opcode in ("LD", "LDG", "LDS")]
+    assert len(loads) == 16 + sums
+    assert all(".128" in operands for operands in loads)
+    assert 64 * sums > 0.75 * len(loop)
+
+
 def test_what_no_t4_can_hold_is_not_compiled_for_it():
     code = binary.instructions("sm_75", binary.kernel("Lstm", "backward", 120).string)
     opcodes = {opcode for _, opcode, _ in code}

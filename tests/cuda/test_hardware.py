@@ -129,3 +129,19 @@ def test_repeats_give_the_same_bits(backend, op):
     first = step(backend, op, function, inputs)
     for _ in range(10):
         assert_same_bits(step(backend, op, function, inputs), first)
+
+
+@pytest.mark.parametrize(("backend", "op"), [("cuda", cell) for cell in CELLS])
+@pytest.mark.parametrize(
+    "test",
+    [
+        test_a_side_stream,
+        test_two_threads_on_their_own_streams,
+        test_a_graph_replays_with_new_lengths,
+        test_lengths_on_the_host,
+        test_repeats_give_the_same_bits,
+    ],
+)
+def test_the_same_holds_for_the_wide_kernels(backend, op, test, monkeypatch):
+    monkeypatch.setattr("iterqa_kernels.cuda.recurrence.is_wide", lambda *sizes: True)
+    test(backend, op)

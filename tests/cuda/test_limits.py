@@ -9,6 +9,7 @@ import iterqa_fast as iq
 from iterqa_fast.ops._dispatch import backends
 from iterqa_kernels import contract
 from iterqa_kernels.cuda import runtime
+from iterqa_kernels.cuda.recurrence import is_wide
 from tests import emulator
 from tests.cuda.cases import CELLS, EMULATED
 from tests.ops import test_attention as attention
@@ -92,8 +93,8 @@ def test_attention_on_rows_that_a_vector_load_cannot_read(dtype, offset, stride)
 @pytest.mark.parametrize(
     ("op", "sizes", "reason"),
     [
-        ("lstm", [153], "hidden sizes up to 152; got 153"),
-        ("gru", [153], "hidden sizes up to 152; got 153"),
+        ("lstm", [513], "hidden sizes up to 512; got 513"),
+        ("gru", [513], "hidden sizes up to 512; got 513"),
         ("attention", [1025], "widths up to 1024; got 1025"),
         ("match_lstm", [129, 10], "hidden sizes up to 128; got 129"),
         ("match_lstm", [10, 513], "questions of up to 512 tokens; got 513"),
@@ -104,26 +105,45 @@ def test_sizes_past_the_limits_are_refused(op, sizes, reason):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "op", "limit"),
+    ("architecture", "cell", "limit"),
     [
-        *[("sm_80", "lstm", 128), ("sm_80", "gru", 152), ("sm_80", "match_lstm", 120)],
-        *[("sm_86", "lstm", 120), ("sm_86", "gru", 128), ("sm_86", "match_lstm", 96)],
-        *[("sm_75", "lstm", 100), ("sm_75", "gru", 128), ("sm_75", "match_lstm", 96)],
+        *[("sm_80", "lstm", 128), ("sm_80", "gru", 152)],
+        *[("sm_86", "lstm", 120), ("sm_86", "gru", 128)],
+        *[("sm_75", "lstm", 100), ("sm_75", "gru", 128)],
     ],
 )
-def test_gpus_with_less_shared_memory(architecture, op, limit):
-    def problem(hidden):
-        if op in CELLS:
-            return recurrence.run, recurrence.problem([2], 2, hidden=hidden, cell=op)
-        return match_lstm.run, match_lstm.problem([2], [35], hidden)
+def test_with_less_shared_memory_a_layer_is_wide_sooner(architecture, cell, limit):
+    """A wide layer's launches are those of `test_a_wide_layer_launches_once_a_step`."""
+    for hidden, launches in [(limit, 4), (limit + 1, 10)]:
+        with emulator.activate(architecture=architecture) as gpu:
+            inputs = recurrence.problem([2], 2, hidden=hidden, cell=cell)
+            check(EMULATED, cell, recurrence.run, inputs)
+            assert gpu.launches == launches
 
+
+@pytest.mark.parametrize(("architecture", "limit"), [("sm_80", 120), ("sm_86", 96), ("sm_75", 96)])
+def test_match_lstm_with_less_shared_memory(architecture, limit):
     has = emulator.SHARED_LIMITS[architecture]
-    reason = f"size {limit + 1} needs .* bytes of shared memory, and the GPU has {has}|up to 152"
+    reason = f"size {limit + 1} needs .* bytes of shared memory, and the GPU has {has}"
     with emulator.activate(architecture=architecture):
-        check(EMULATED, op, *problem(limit))
-        function, inputs = problem(limit + 1)
+        check(EMULATED, "match_lstm", match_lstm.run, match_lstm.problem([2], [35], limit))
         with iq.use_backend("cuda"), pytest.raises(RuntimeError, match=reason):
-            function(**inputs)
+            match_lstm.run(**match_lstm.problem([2], [35], limit + 1))
+
+
+@pytest.mark.parametrize(("steps", "state"), [(2, True), (5, False)])
+def test_a_wide_layer_launches_once_a_step(gpu, steps, state):
+    """Besides, forward has two launches and backward three, or four with an initial state."""
+    inputs = recurrence.problem([steps, 1], steps, hidden=153, state=state)
+    check(EMULATED, "lstm", recurrence.run, inputs)
+    assert gpu.launches == 2 * steps + 5 + state
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_a_t4_holds_the_most_that_a_wide_layer_can_have(cell):
+    with emulator.activate(architecture="sm_75"):
+        inputs = recurrence.problem([2], 2, hidden=512, directions=1, cell=cell)
+        check(EMULATED, cell, recurrence.run, inputs)
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_86"])
@@ -138,8 +158,9 @@ def test_the_widest_attention_fits_every_gpu(architecture):
 def test_a_newer_gpu_that_runs_the_ptx_for_a_t4_has_its_limits():
     """That PTX lacks the larger kernels, so the GPU's own shared memory is no guide."""
     with emulator.activate(compiled_for=75):
-        assert refusal("lstm", 100) is None
-        assert refusal("lstm", 101).endswith("and the GPU has 65536")
+        assert not is_wide(torch.device("cpu"), 100, contract.LSTM)
+        assert is_wide(torch.device("cpu"), 101, contract.LSTM)
+        assert refusal("match_lstm", 97, 10).endswith("and the GPU has 65536")
         with (
             mock.patch.object(runtime.active, "refusal", return_value=None),
             iq.use_backend("cuda"),

@@ -26,6 +26,14 @@ struct Gru : Lane {
     return make_float4(slot < kCommon ? input : 0.0f, 0.0f, slot == kRecurrent ? input : 0.0f, 0);
   }
 
+  // The lanes of r and z get their own gate's sum, and the other two n_h.
+  IQ_DEVICE float total(const float4& sums) const {
+    const float gate = sums.x + IQ_FROM_SLOT_XOR(sums.y, 1);
+    const float n_h = sums.z + IQ_FROM_SLOT_XOR(sums.z, 1);
+    const bool is_gate = slot < kCommon;
+    return (is_gate ? gate : n_h) + IQ_FROM_SLOT_XOR(is_gate ? n_h : gate, 2);
+  }
+
   IQ_DEVICE float forward(const float4& sums, float input, float& memory, float& h) const {
     const float a = IQ_FROM_SLOT_XOR(sums.y, 1);
     const float b = IQ_FROM_SLOT_XOR(sums.x, 2);

@@ -1,4 +1,4 @@
-"""The recurrence, for every cell. See csrc/cuda/recurrence.cuh.
+"""The recurrence, for every cell. See csrc/cuda/recurrence.cuh, and wide.cuh for wide layers.
 
 forward    prepare, the input product, the time loop
 backward   the time loop, the product for dx, the one for the weights, spread
@@ -29,8 +29,33 @@ def packed_size(directions: int, hidden: int) -> int:
     return 2 * directions * 4 * (hidden + 7) * (hidden + 40)
 
 
+def workspace_size(batch: int, directions: int, hidden: int) -> int:
+    """Room for what a wide layer keeps between steps, in whole tiles of 16 sequences.
+
+    Each has its place in the order, and for each direction its memory and two copies of h or dz.
+    """
+    units, vector = hidden + 7, 4 * hidden + 63
+    return (batch + 15) * (4 + directions * (units + 2 * vector)) + directions * 4 * units
+
+
+def is_wide(device: torch.device, hidden: int, cell: int) -> bool:
+    """Whether w_hh outgrows one of this GPU's multiprocessors, so that each step is a launch."""
+    return runtime.active.refusal("recurrence", device, hidden, cell) is not None
+
+
 def refusal(device: torch.device, dtype: torch.dtype, hidden: int, cell: int) -> str | None:
-    return runtime.active.refusal("recurrence", device, hidden, cell)
+    if not is_wide(device, hidden, cell):
+        return None
+    return runtime.active.refusal("wide", device, hidden, cell)
+
+
+def _kernels(call: RecurrenceCall) -> tuple[str, list[Tensor]]:
+    """The prefix of the entry points for a layer, and what they take after the scratch."""
+    x, hidden = call.inputs.x, call.inputs.w_hh.shape[1]
+    if not is_wide(x.device, hidden, call.spec.cell):
+        return "recurrence", []
+    size = workspace_size(call.spec.layout.batch, call.inputs.directions, hidden)
+    return "wide", [x.new_empty(size, dtype=torch.float32)]
 
 
 def _for_inference(inputs: RecurrenceInputs, count: int) -> RecurrenceSaved:
@@ -58,10 +83,11 @@ def forward(call: RecurrenceCall) -> None:
     assert stacked is not None
     compact = x.new_empty(count, x.shape[1]) if is_compact else None
     scratch = RecurrenceScratch(ends, compact)
-    launch = runtime.active.bind(x.device, *call._replace(saved=saved), scratch)
-    launch("recurrence_prepare")
+    kernels, workspace = _kernels(call)
+    launch = runtime.active.bind(x.device, *call._replace(saved=saved), scratch, *workspace)
+    launch(f"{kernels}_prepare")
     projections.project(x if compact is None else compact, stacked, _input_slots(gates, stacked))
-    launch("recurrence_forward")
+    launch(f"{kernels}_forward")
 
 
 def _without_weights(inputs: RecurrenceInputs) -> tuple[Tensor | None, ...]:
@@ -85,8 +111,10 @@ def backward(call: RecurrenceCall) -> None:
         operands = projections.new_operands(x, cells.shape[1], count)
         gradients = x.new_empty(slots, operands.shape[1])
     scratch = RecurrenceScratch(ends, compact, d_gates, operands, gradients)
-    launch = runtime.active.bind(x.device, call.spec, _without_weights(inputs), *call[2:], scratch)
-    launch("recurrence_backward")
+    kernels, workspace = _kernels(call)
+    arguments = (call.spec, _without_weights(inputs), *call[2:], scratch, *workspace)
+    launch = runtime.active.bind(x.device, *arguments)
+    launch(f"{kernels}_backward")
     if d_x is not None:
         projections.product(_input_slots(d_gates, stacked), stacked, d_x)
     if operands is not None:
