@@ -55,26 +55,26 @@ class IterativeMax(SpanModel):
         self.pointer = Pointer(2 * hidden)
 
     def read(self, p: Tensor, q: Tensor, at_p: Ragged, at_q: Ragged, maps: Maps) -> Tensor:
-        config, pair, layouts = self.config, Pair(at_p, at_q), (at_p.layout, at_q.layout)
+        return self.read_pair(torch.cat([p, q]), Pair(at_p, at_q), maps)
+
+    def read_pair(self, x: Tensor, pair: Pair, maps: Maps) -> Tensor:
+        config, at_p, layouts = self.config, pair.at_p, (pair.at_p.layout, pair.at_q.layout)
         rate = config.dropout if self.training else 0.0
-        layers = [torch.cat([p, q])]
-        total = self.encoder.on_rows(layers[0], pair.layout)
-        layers.append(pair.drop(total, rate, config.dropout_per_text))
-
-        def seen() -> Tensor:
-            return torch.cat(layers, 1) if config.deep_keys else layers[-1]
-
+        seen, total = x, self.encoder.on_rows(x, pair.layout)
+        x = pair.drop(total, rate, config.dropout_per_text)
         for number, round_ in enumerate(self.rounds, start=1):
             assert isinstance(round_, Round)
-            keys = round_.keys(seen()).relu()
+            seen = torch.cat([seen, x], 1) if config.deep_keys else x
+            keys = round_.keys(seen).relu()
             if maps is not None:
                 maps[f"round {number}"] = weights_of_rows(*pair.split(keys), *layouts)[0]
-            total = total + round_(layers[-1], pair.attend(keys, layers[-1]), pair.layout)
-            layers.append(pair.drop(total, rate, config.dropout_per_text))
-        p, q = pair.split(layers[-1])
+            total = total + round_(x, pair.attend(keys, x), pair.layout)
+            x = pair.drop(total, rate, config.dropout_per_text)
+        p, q = pair.split(x)
         if config.self_attention:
+            seen = torch.cat([pair.split(seen)[0], p], 1) if config.deep_keys else p
             # With the same keys on both sides, each token would attend mostly to itself.
-            queries, keys = self.self_round.keys(pair.split(seen())[0]).chunk(2, 1)
+            queries, keys = self.self_round.keys(seen).chunk(2, 1)
             scale = config.hidden_size**-0.25
             context, _, _ = attention_rows(
                 queries, keys, at_p.layout, at_p.layout, q_values=p, scale=scale, both=False

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..ops.embed import Texts
-from ..reference.masking import length_mask
+from .pair import Pair
 
 WORD_MATCHES = 2
 SPELLING_MATCHES = 3
@@ -12,46 +11,42 @@ SPELLING_MATCHES = 3
 _LONG_STEM, _SHORT_STEM = 5, 3
 
 
-def _same(p_keys: Tensor, q_keys: Tensor, p: Texts, q: Texts) -> Tensor:
-    """Keys [..., B, M] and [..., B, N], from 0 -> [..., B, N, M]: where real tokens' agree."""
-    p_keys = torch.where(length_mask(p.lengths, p.ids.shape[1]), p_keys, -1)
-    q_keys = torch.where(length_mask(q.lengths, q.ids.shape[1]), q_keys, -2)
-    return q_keys.unsqueeze(-1) == p_keys.unsqueeze(-2)
+def features(pair: Pair, ids: Tensor, spellings: Tensor | None, *, words: bool) -> list[Tensor]:
+    """Each row's id [R], and perhaps its spelling [R, L] -> float32 columns [R, ...].
 
-
-def passage_counts(p: Texts, q: Texts) -> tuple[Tensor, Tensor]:
-    """For each token whose word is in both texts, its count in the passage: [B, M] and [B, N]."""
-    same = _same(p.ids, q.ids, p, q).float()
-    q_counts = same.sum(2)
-    return (same * q_counts[:, :, None]).sum(1) / same.sum(1).clamp(min=1), q_counts
-
-
-def word_matches(counts: Tensor) -> Tensor:
-    """[R] -> [R, 2]: whether the word is in both texts, and the same over its count."""
-    occurs = (counts > 0).float()
-    return torch.stack([occurs, occurs / counts.clamp(min=1)], 1)
-
-
-def spelling_matches(
-    p: Texts, q: Texts, p_spellings: Tensor, q_spellings: Tensor
-) -> tuple[Tensor, Tensor]:
-    """[B, M, 3] and [B, N, 3]: whether the other text has the word with the same capitals, a word
-    with the same first five letters, and one with the same first three.
-
-    First letters are a stem that needs no knowledge of the language.
+    With `words`: whether the other text has the word, and the same over its count in the passage.
+    With spellings: whether it has the word with the same capitals, a word with the same first five
+    letters, and one with the same first three. Those are stems that need no knowledge of the
+    language.
     """
-    keys = _keys(torch.cat([p.ids, q.ids], 1).long(), torch.cat([p_spellings, q_spellings], 1))
-    same = _same(keys[:, :, : p.ids.shape[1]], keys[:, :, p.ids.shape[1] :], p, q)
-    return same.any(2).permute(1, 2, 0), same.any(3).permute(1, 2, 0)
+    keys = [ids.long()] if words else []
+    if spellings is not None:
+        keys += _spelling_keys(ids.long(), spellings)
+    p_keys, q_keys = pair.split(torch.stack(keys, 1))
+    p_keys, q_keys = pair.at_p.scatter(p_keys.T, -1), pair.at_q.scatter(q_keys.T, -2)
+    same = q_keys.unsqueeze(3) == p_keys.unsqueeze(2)  # [K, B, N, M], and false at padding
+    found = pair.gather(same.any(2).permute(1, 2, 0), same.any(3).permute(1, 2, 0)).float()
+    if not words:
+        return [found]
+    occurs, counts = found[:, :1], pair.gather(*_passage_counts(same[0].float()))
+    return [occurs, occurs / counts.clamp(min=1), found[:, 1:]]
 
 
-def _keys(ids: Tensor, spellings: Tensor) -> Tensor:
-    """[3, B, T]: for each kind of match, a number that only matching tokens share."""
-    letters = spellings[:, :, :_LONG_STEM].long()
-    places = torch.arange(_LONG_STEM, device=ids.device)
-    capitals = ((letters >= ord("A")) & (letters <= ord("Z"))).long()
-    stems = ((letters + capitals * (ord("a") - ord("A"))) * torch.pow(256, places)).cumsum(2)
+def _passage_counts(same: Tensor) -> tuple[Tensor, Tensor]:
+    """[B, N, M] -> [B, M, 1] and [B, N, 1]: how often the passage has each shared word."""
+    q_counts = same.sum(2, keepdim=True)
+    p_counts = (same * q_counts).sum(1) / same.sum(1).clamp(min=1)
+    return p_counts.unsqueeze(2), q_counts
+
+
+def _spelling_keys(ids: Tensor, spellings: Tensor) -> list[Tensor]:
+    """For each kind of match, a number [R] that only matching tokens share."""
+    letters = spellings[:, :_LONG_STEM].long()
+    places = torch.pow(256, torch.arange(_LONG_STEM, device=ids.device))
+    capitals = (letters.clamp(ord("A"), ord("Z")) == letters).long()
+    stems = (letters.add(capitals, alpha=ord("a") - ord("A")) * places).cumsum(1)
+    word = (ids[:, None] + 1) * 256**_LONG_STEM  # above every stem
     # A token without letters, such as the marker, has its word for a stem.
-    stems = stems + (letters[:, :, :1] == 0) * (ids[:, :, None] + 1) * 256**_LONG_STEM
-    as_written = (capitals * torch.pow(2, places)).sum(2) + ids * 2**_LONG_STEM
-    return torch.stack([as_written, stems[:, :, _LONG_STEM - 1], stems[:, :, _SHORT_STEM - 1]])
+    stems = stems + (letters[:, :1] == 0) * word
+    as_written = (capitals * places).sum(1) + word[:, 0]
+    return [as_written, stems[:, _LONG_STEM - 1], stems[:, _SHORT_STEM - 1]]

@@ -2,12 +2,12 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..ops._dispatch.layout import Layout
 from ..ops._dispatch.ragged import Ragged
 from ..ops.attention import attention_rows
 from ..ops.dropout import dropout_rows
+from ..ops.embed import Texts
 
 
 class Pair:
@@ -26,15 +26,20 @@ class Pair:
         assert q.lengths is not None and q.starts is not None  # noqa: PT018
         lengths = torch.cat([p.lengths, q.lengths])
         starts = torch.cat([p.starts, q.starts[1:] + self._rows[0]])
-        # The sum of the steps bounds both, and a trace would freeze which of them is greater.
-        self.layout = Layout(2 * p.batch, p.steps + q.steps, lengths=lengths, starts=starts)
+        # The greater of the two, written so that a trace does not freeze which that is.
+        steps = (p.steps + q.steps + abs(p.steps - q.steps)) // 2
+        self.layout = Layout(2 * p.batch, steps, lengths=lengths, starts=starts)
         self.owners = torch.cat([at_p.owners(), at_q.owners()])
+        self._places = torch.cat([at_p.places, at_q.places + p.batch * p.steps])
 
     def gather(self, p: Tensor, q: Tensor) -> Tensor:
-        """[B, M, K] and [B, N, K] -> [R, K]. Spare rows get zeros."""
-        sides = ((p, self.at_p), (q, self.at_q))
-        rows = [pad(x.flatten(0, 1), (0, 0, 0, 1)).index_select(0, at.places) for x, at in sides]
-        return torch.cat(rows)
+        """[B, M, K] and [B, N, K] -> [R, K]. A spare row gets zeros, or some token's values."""
+        tokens = torch.cat([p.flatten(0, 1), q.flatten(0, 1), q.new_zeros(1, q.shape[2])])
+        return tokens.index_select(0, self._places)
+
+    def ids(self, p: Texts, q: Texts) -> Tensor:
+        """[R]: each row's word."""
+        return self.gather(p.ids[:, :, None], q.ids[:, :, None])[:, 0]
 
     def split(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """[R, D] -> [Rp, D] and [Rq, D]."""

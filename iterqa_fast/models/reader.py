@@ -17,10 +17,7 @@ from ..ops.embed import Texts, embed
 from . import matches
 from .config import Config
 from .pair import Pair
-from .rich_inputs import RichInputs
-
-LETTERS = 16
-"""The bytes of a token's spelling, as `iterqa_fast.data.spell` gives it."""
+from .rich_inputs import LETTERS, RichInputs
 
 PADDING_LOGIT = -1e30
 """Finite, yet of no weight in a softmax."""
@@ -50,6 +47,10 @@ class SpanModel(nn.Module):
         """The passages' and the questions' rows -> start and end logits [Rp, 2]."""
         raise NotImplementedError
 
+    def read_pair(self, x: Tensor, pair: Pair, maps: Maps) -> Tensor:
+        """The same for the rows of both texts in one matrix."""
+        return self.read(*pair.split(x), pair.at_p, pair.at_q, maps)
+
     def forward(
         self,
         passage_ids: Tensor,
@@ -68,10 +69,9 @@ class SpanModel(nn.Module):
         a CUDA graph needs. Each must hold the batch's real tokens.
         """
         inputs = (passage_ids, passage_lengths, question_ids, question_lengths)
-        texts = self._embed(*inputs, capacity, passage_spellings, question_spellings)
-        logits = self.read(*texts, None)
+        logits, at_p = self._logits(*inputs, passage_spellings, question_spellings, capacity, None)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        start, end = texts[2].scatter(logits.T, PADDING_LOGIT)
+        start, end = at_p.scatter(logits.T, PADDING_LOGIT)
         return start, end
 
     def attention_maps(
@@ -86,7 +86,7 @@ class SpanModel(nn.Module):
         """Each round's passage-to-question weights [B, M, N], by name and in order."""
         maps: dict[str, Tensor] = {}
         inputs = (passage_ids, passage_lengths, question_ids, question_lengths)
-        self.read(*self._embed(*inputs, None, passage_spellings, question_spellings), maps)
+        self._logits(*inputs, passage_spellings, question_spellings, None, maps)
         return maps
 
     def choose_tuned_words(self, frequencies: Tensor) -> None:
@@ -101,16 +101,18 @@ class SpanModel(nn.Module):
         owners = at.owners() if self.config.dropout_per_text else None
         return dropout_rows(x, rate, owners, at.layout.batch)
 
-    def _embed(
+    def _logits(
         self,
         p_ids: Tensor,
         p_lengths: Integers,
         q_ids: Tensor,
         q_lengths: Integers,
+        p_spellings: Tensor | None,
+        q_spellings: Tensor | None,
         capacity: tuple[int, int] | None,
-        p_spellings: Tensor | None = None,
-        q_spellings: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor, Ragged, Ragged]:
+        maps: Maps,
+    ) -> tuple[Tensor, Ragged]:
+        """The logits [Rp, 2], and where their rows lie."""
         p_rows, q_rows = capacity or (None, None)
         passages = self._checked("passage", p_ids, p_lengths, p_rows)
         questions = self._checked("question", q_ids, q_lengths, q_rows)
@@ -123,17 +125,15 @@ class SpanModel(nn.Module):
                 spellings.append(_checked_spellings("passage", p_spellings, p_ids))
                 spellings.append(_checked_spellings("question", q_spellings, q_ids))
             pair = Pair(at_p, at_q)
-            p, q = pair.split(self.inputs(torch.cat([p, q]), pair, passages, questions, spellings))
-            return p, q, at_p, at_q
+            x = self.inputs(torch.cat([p, q]), pair, passages, questions, spellings)
+            return self.read_pair(x, pair, maps), at_p
         p, q = self.drop(p, at_p), self.drop(q, at_q)
         if self.config.match_features:
-            p, q = (
-                torch.cat([x, matches.word_matches(at.gather(counts)).to(x.dtype)], 1)
-                for x, at, counts in zip(
-                    (p, q), (at_p, at_q), matches.passage_counts(passages, questions)
-                )
-            )
-        return p, q, at_p, at_q
+            pair = Pair(at_p, at_q)
+            found = matches.features(pair, pair.ids(passages, questions), None, words=True)
+            p_found, q_found = pair.split(torch.cat(found, 1).to(p.dtype))
+            p, q = torch.cat([p, p_found], 1), torch.cat([q, q_found], 1)
+        return self.read(p, q, at_p, at_q, maps), at_p
 
     def _checked(self, text: str, ids: Tensor, lengths: Integers, rows: int | None) -> Texts:
         if not isinstance(ids, Tensor) or ids.dtype not in (torch.int32, torch.int64):

@@ -9,6 +9,10 @@ from ..ops.embed import Texts
 from . import matches
 from .config import Config
 from .pair import Pair
+from .tables import look_up
+
+LETTERS = 16
+"""The bytes of a token's spelling, as `iterqa_fast.data.spell` gives it."""
 
 _LETTER_WIDTH = 16
 _WINDOW = 5
@@ -36,9 +40,9 @@ class CharacterEncoder(nn.Module):
 
     def _encode(self, spellings: Tensor) -> Tensor:
         """As a product of windows: cuDNN's convolution may give other bits on every call."""
-        count = spellings.shape[1]
-        letters = self.letters(nn.functional.pad(spellings.long(), (1, _WINDOW - 2)))
-        windows = torch.cat([letters[:, k : k + count] for k in range(_WINDOW)], 2)
+        letters = look_up(self.letters, nn.functional.pad(spellings.long(), (1, _WINDOW - 2)))
+        in_a_row = letters.view(letters.shape[0], (LETTERS + _WINDOW - 1) * _LETTER_WIDTH)
+        windows = in_a_row.unfold(1, _WINDOW * _LETTER_WIDTH, _LETTER_WIDTH).contiguous()
         return self.filters(windows).max(1).values.tanh()
 
 
@@ -65,8 +69,10 @@ class TunedWords(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         """Word ids [R] -> offsets [R, E], which are zero for all other words."""
         places = torch.arange(1, self.ids.shape[0] + 1, device=ids.device)
-        table = self.ids.new_zeros(self.words + 2).scatter(0, self.ids + 1, places)
-        return self.offsets(table[ids.clamp(max=self.words) + 1])
+        # The last two entries are for unknown words, and for the places left over.
+        table = self.ids.new_zeros(self.words + 2)
+        table[self.ids] = places
+        return look_up(self.offsets, table[ids.clamp(max=self.words)])
 
 
 class RichInputs(nn.Module):
@@ -92,20 +98,18 @@ class RichInputs(nn.Module):
         """The frozen vectors [R, E] -> [R, width]. `spellings` has those of p and q, if needed."""
         config = self.config
         rate = config.dropout if self.training else 0.0
+        ids = pair.ids(p, q)
+        letters = pair.gather(*spellings) if spellings else None
         if self.tuned is not None:
-            words = words + self.tuned(pair.gather(p.ids[:, :, None], q.ids[:, :, None])[:, 0])
+            words = words + self.tuned(ids)
         words = pair.drop(words, rate, config.dropout_per_text)
         parts = [words]
         if self.align is not None:
             parts.append(pair.attend(self.align(words).relu(), words))
         if self.characters is not None:
-            spelt = self.characters(pair.gather(*spellings), fixed_shapes=p.capacity is not None)
+            spelt = self.characters(letters, fixed_shapes=p.capacity is not None)
             parts.append(pair.drop(spelt, rate, config.dropout_per_text))
-        if config.match_features:
-            counts = pair.gather(*(x[:, :, None] for x in matches.passage_counts(p, q)))
-            parts.append(matches.word_matches(counts[:, 0]))
-        if config.spelling_matches:
-            parts.append(
-                pair.gather(*(x.float() for x in matches.spelling_matches(p, q, *spellings)))
-            )
+        if config.match_features or config.spelling_matches:
+            compared = letters if config.spelling_matches else None
+            parts += matches.features(pair, ids, compared, words=config.match_features)
         return torch.cat([part.to(words.dtype) for part in parts], 1)

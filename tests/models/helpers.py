@@ -1,3 +1,5 @@
+from unittest import mock
+
 import torch
 
 from iterqa_fast.data import spell
@@ -34,3 +36,10 @@ def spelt(words):
 
 def with_spellings(p, p_lengths, q, q_lengths):
     return p, p_lengths, q, q_lengths, spellings_of(p), spellings_of(q)
+
+
+def inputs_of(model, *batch):
+    """The passages' and the questions' rows, as they reach the model's first layer."""
+    with mock.patch.object(model, "read", wraps=model.read) as read:
+        model(*batch)
+    return read.call_args.args[:2]

@@ -1,8 +1,11 @@
+from unittest import mock
+
 import pytest
 import torch
 
 import iterqa_fast as iq
-from tests.models.helpers import with_spellings
+from iterqa_fast.reference import recurrence as reference
+from tests.models.helpers import inputs_of, with_spellings
 from tests.targets import assert_close
 
 P_LENGTHS, Q_LENGTHS = [9, 4, 1, 6], [3, 5, 2, 0]
@@ -88,11 +91,20 @@ def test_question_encoders_start_as_copies_unless_told_not_to(copied):
 
 def test_match_features_mark_shared_words_and_their_rarity():
     model = small("iterative-plus")
-    p, q, *_ = model._embed(
-        torch.tensor([[3, 14, 3, 5]]), [4], torch.tensor([[14, 3, 5]]), [2], None
-    )
+    p, q = inputs_of(model, torch.tensor([[3, 14, 3, 5]]), [4], torch.tensor([[14, 3, 5]]), [2])
     assert p[:, -2:].tolist() == [[1, 0.5], [1, 1], [1, 0.5], [0, 0]]
     assert q[:, -2:].tolist() == [[1, 1], [1, 0.5]]
+
+
+@pytest.mark.parametrize("widths", [(10, 5), (5, 10)])
+def test_a_layer_that_falls_back_pads_both_texts_to_the_longer(widths):
+    model, (p, q) = small("iterative-max"), (torch.randint(15, (2, width)) for width in widths)
+    with (
+        iq.use_backend("reference"),
+        mock.patch.object(reference, "recurrence", wraps=reference.recurrence) as recurrence,
+    ):
+        model(*with_spellings(p, [5, 1], q, [2, 5]))
+    assert {call.args[1].shape[:2] for call in recurrence.call_args_list} == {(4, 10)}
 
 
 @every_model

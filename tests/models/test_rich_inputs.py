@@ -2,8 +2,9 @@ import pytest
 import torch
 
 import iterqa_fast as iq
+from iterqa_fast.models import tables
 from iterqa_fast.models.rich_inputs import CharacterEncoder, TunedWords
-from tests.models.helpers import spelt, with_spellings
+from tests.models.helpers import inputs_of, spelt, with_spellings
 
 
 def build(**options):
@@ -14,7 +15,7 @@ def test_spelling_matches_tell_capitals_and_stems_apart():
     passage, question = ["", "Oslo", "ada", "LIVING", "lives", "in"], ["Ada", "Oslo", "livings", ""]
     ids = torch.tensor([[8, 0, 1, 2, 3, 4]]), torch.tensor([[1, 0, 5, 7]])
     spellings = spelt(passage)[None], spelt(question)[None]
-    p, q, *_ = build(spelling_matches=True)._embed(ids[0], [6], ids[1], [4], None, *spellings)
+    p, q = inputs_of(build(spelling_matches=True), ids[0], [6], ids[1], [4], *spellings)
     assert p[:, 3:].tolist() == [[0, 0, 0], [1, 1, 1], [0, 1, 1], [0, 1, 1], [0, 0, 1], [0, 0, 0]]
     assert q[:, 3:].tolist() == [[0, 1, 1], [1, 1, 1], [0, 1, 1], [0, 0, 0]]
 
@@ -38,9 +39,24 @@ def test_only_the_most_frequent_words_are_tuned_and_a_larger_vocabulary_keeps_th
         assert module(torch.arange(10))[:, 0].tolist() == [0, 1, 0, 1, 0, 0, 0, 0, 0, 0]
 
 
+@pytest.mark.parametrize("padding", [None, 0])
+def test_a_table_gets_torchs_gradient_from_a_product(monkeypatch, padding):
+    monkeypatch.setattr(tables, "sums_with_atomics", lambda _: True)
+    table, ids = torch.nn.Embedding(6, 3, padding), torch.randint(5, (9, 7))
+
+    def both_passes(look_up):
+        with torch.autocast("cpu", torch.bfloat16):  # which must round neither pass
+            rows = look_up(ids)
+            return rows, torch.autograd.grad(rows.exp().sum(), table.weight)
+
+    ours = both_passes(lambda ids: tables.look_up(table, ids))
+    assert "Product" in ours[0].grad_fn.name()
+    torch.testing.assert_close(ours, both_passes(table))
+
+
 def test_a_passage_and_its_question_lose_the_same_features():
     model, ids = build(tuned_words=1, dropout=0.5, dropout_per_text=True), torch.full((20, 1), 3)
-    p, q, *_ = model._embed(ids, [1] * 20, ids, [1] * 20, None)
+    p, q = inputs_of(model, ids, [1] * 20, ids, [1] * 20)
     assert p.equal(q)
     assert len(p.unique(dim=0)) > 1
 

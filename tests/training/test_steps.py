@@ -14,6 +14,7 @@ from iterqa_fast.data import Corpus
 from iterqa_fast.data.demo import demo_task
 from iterqa_fast.ops._dispatch.precision import matmul_tf32
 from iterqa_fast.runs.settings import Settings
+from iterqa_fast.training import muon
 from iterqa_fast.training.optimizer import Optimizer
 from iterqa_fast.training.presets import preset
 from iterqa_fast.training.ranks import Ranks
@@ -23,14 +24,34 @@ from tests.commands import assert_same_tensors
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+# On a GPU these add floats in an order that varies; see `torch.use_deterministic_algorithms`.
+WITH_ATOMICS = {
+    f"{name}{in_place}"
+    for name in ("embedding_dense_backward", "index_add", "scatter_add", "scatter_reduce", "put")
+    for in_place in ("", "_")
+}
+
+
 def make_step(
-    kind, name="iterative", *, device="cpu", place=(), dropout=0.0, size=42, tokens=300, **values
+    kind,
+    name="iterative",
+    *,
+    device="cpu",
+    place=(),
+    dropout=0.0,
+    size=42,
+    tokens=300,
+    full_size=False,
+    **values,
 ):
-    """`place` is a rank and the number of ranks."""
+    """`place` is a rank and the number of ranks. `full_size` takes the preset, on GloVe's width."""
     task = demo_task(size, 0)
     torch.manual_seed(0)
     ranks = Ranks(torch.empty(0, device=device).device, *place)
-    model = models.build(name, task.vectors.matrix, hidden_size=8, dropout=dropout)
+    if full_size:
+        model = models.build(name, torch.randn(len(task.vectors.matrix), 100))
+    else:
+        model = models.build(name, task.vectors.matrix, hidden_size=8, dropout=dropout)
     vectors = dataclasses.replace(task.vectors, spelt=model.config.reads_spellings)
     corpus = Corpus.encode(task.train, vectors).for_training(tokens)
     usual = {"batch_size": 16, "schedule": "linear", "optimizer": preset(name).optimizer}
@@ -83,7 +104,7 @@ def test_muon_follows_torchs_and_leaves_biases_and_embeddings_to_adam(shape):
     optimizer = Optimizer(ours, Settings("", optimizer="muon", clip_norm=0.5, weight_decay=0.3))
     optimizer.rate.fill_(0.02)
     options = {"lr": 0.02, "weight_decay": 0.3}
-    muon = torch.optim.Muon([stock[1].weight], adjust_lr_fn="match_rms_adamw", **options)
+    theirs = torch.optim.Muon([stock[1].weight], adjust_lr_fn="match_rms_adamw", **options)
     adam = torch.optim.AdamW([stock[0].weight, stock[1].bias], **options)
     for ids, seed in zip(torch.randint(50, (4, 40)), torch.randn(4, 40, shape[1])):
         stock[1].weight.data.copy_(ours[1].weight)  # torch's rounds to bfloat16
@@ -92,10 +113,25 @@ def test_muon_follows_torchs_and_leaves_biases_and_embeddings_to_adam(shape):
         stock.zero_grad()
         (stock(ids) * seed).sum().backward()
         torch.nn.utils.clip_grad_norm_(stock.parameters(), 0.5)
-        muon.step()
+        theirs.step()
         adam.step()
         assert (ours[1].weight - stock[1].weight).norm() < 0.05 * (stock[1].weight - before).norm()
     torch.testing.assert_close((ours[0].weight, ours[1].bias), (stock[0].weight, stock[1].bias))
+
+
+def test_muon_takes_the_same_steps_in_padded_batches(monkeypatch):
+    shapes = [(6, 20), (20, 6), (9, 9), (30, 4), (130, 129), (130, 129)]
+    gradients = [[10.0**k * torch.randn(shape) for k, shape in enumerate(shapes)] for _ in range(2)]
+    results = []
+    for pads, batches in ((False, 5), (True, 2)):
+        monkeypatch.setattr(muon, "pads", lambda _, pads=pads: pads)
+        weights, means = ([torch.zeros(shape) for shape in shapes] for _ in range(2))
+        optimizer = muon.Muon(weights, means, 0.1)
+        for each in copy.deepcopy(gradients):
+            optimizer.step(each, torch.tensor(1.0), None)
+        assert len(optimizer._batches) == batches
+        results.append(weights)
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize("name", ["adam", "muon"])
@@ -192,12 +228,14 @@ def test_batches_of_one_capacity_run_the_same_operators(name):
 
 @pytest.mark.filterwarnings("ignore:.*falls back")
 @pytest.mark.parametrize("name", models.NAMES)
-def test_a_static_step_reads_no_value_on_the_host(name, monkeypatch):
+def test_a_static_step_reads_no_value_on_the_host_and_uses_no_atomics(name, monkeypatch):
     # Meta tensors have no values, so any read raises. torch has no Adam or autocast for them.
     monkeypatch.setattr("iterqa_fast.training.optimizer.adam", lambda *_, **__: None)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     take_step = make_step(StaticStep, name, device="meta", precision="float16", tokens=6)
-    take_step(0)
+    with Tape() as tape:
+        take_step(0)
+    assert not WITH_ATOMICS & {operator.overloadpacket.__name__ for operator, _ in tape.calls}
     with pytest.raises(NotImplementedError):
         take_step.totals.tolist()
 
@@ -236,6 +274,19 @@ def test_graph_replay_gives_the_eager_losses(name, precision):
     options = {"device": "cuda", "dropout": 0.1, "precision": precision}
     eager, graphed = (history(make_step(k, name, **options)) for k in (StaticStep, GraphedStep))
     assert_same_tensors(graphed, eager, 1e-4)
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("name", ["iterative", "iterative-max"])
+def test_a_gpu_run_resumes_to_the_same_bits(name):
+    whole, resumed = (make_step(GraphedStep, name, device="cuda", full_size=True) for _ in range(2))
+    history(whole, 2)
+    resumed.optimizer.restore(whole.optimizer.state())
+    for take_step in (whole, resumed):
+        for step in range(2, 6):
+            take_step(step)
+    assert_same_tensors(resumed.optimizer.state(), whole.optimizer.state())
 
 
 @pytest.mark.gpu

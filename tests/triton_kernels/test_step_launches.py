@@ -1,4 +1,4 @@
-"""A training step of `iterative` along the path that it takes on a GPU, but on CPU tensors.
+"""A training step along the path that it takes on a GPU, but on CPU tensors.
 
 The CUDA kernels run in the emulator, and Triton's in its interpreter. docs/gpu.md gives the counts.
 """
@@ -8,24 +8,33 @@ import contextlib
 from unittest import mock
 
 import pytest
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import iterqa_fast as iq
+from iterqa_fast.models import tables
 from iterqa_fast.ops import spans
 from iterqa_fast.ops._dispatch import checks, compat, gate, ragged
+from iterqa_fast.training import muon
 from iterqa_fast.training.steps import PlainStep, StaticStep
 from tests import emulator
 from tests.commands import assert_same_tensors
 from tests.targets import INTERPRETED
-from tests.training.test_steps import history, make_step
+from tests.training.test_steps import WITH_ATOMICS, history, make_step
 from tests.triton_kernels.interpreter import quickened
 
 pytestmark = [pytest.mark.emulated, *INTERPRETED]
 
 # Every other operator that is no view counts as one launch.
 LAUNCHES = {
-    **dict.fromkeys(["empty", "new_empty", "empty_like", "_unsafe_view", "promote_types"], 0),
-    "slice_backward": 2,  # zeros, and a copy
+    **dict.fromkeys(["empty", "new_empty", "empty_like", "new_empty_strided"], 0),
+    **dict.fromkeys(["_unsafe_view", "promote_types"], 0),
+    # These fill or copy a tensor, and then write into it.
+    **dict.fromkeys(["slice_backward", "select_backward", "unfold_backward", "constant_pad_nd"], 2),
+    **dict.fromkeys(["baddbmm", "scatter", "index_copy", "index_put", "masked_fill"], 2),
+    "cumsum": 2,  # a scan prepares its state first
+    "_thnn_fused_lstm_cell_backward_impl": 2,  # the gates, and the sum for the biases
     "_foreach_norm": 3,  # zeros, the partial sums, and their roots
 }
 
@@ -39,7 +48,23 @@ class Counter(TorchDispatchMode):
         name = operator.overloadpacket.__name__
         if not operator.is_view:
             self.counts[name] += LAUNCHES.get(name, 1)
+        if name.startswith("_foreach"):  # or else it would launch once for each tensor
+            assert all(x.is_contiguous() for xs in args if isinstance(xs, list) for x in xs), name
+        if name.startswith("_thnn"):  # It has no kernel for a CPU, and a count needs no values.
+            shapes = operator(*tree_map_only(torch.Tensor, lambda x: x.to("meta"), args))
+            return tree_map_only(torch.Tensor, lambda x: torch.zeros_like(x, device="cpu"), shapes)
         return operator(*args, **(kwargs or {}))
+
+
+def fused_cell(cell, x, state):
+    """What `nn.LSTMCell` calls on a GPU."""
+    products = x @ cell.weight_ih.T, state[0] @ cell.weight_hh.T
+    return torch.ops.aten._thnn_fused_lstm_cell(*products, state[1], cell.bias_ih, cell.bias_hh)[:2]
+
+
+def fused_dropout(x, rate):
+    """What `F.dropout` calls on a GPU."""
+    return torch.native_dropout(x, rate, True)[0]
 
 
 @contextlib.contextmanager
@@ -50,17 +75,16 @@ def as_on_a_gpu(backend):
             stack.enter_context(mock.patch.object(module, "readable", return_value=False))
         stack.enter_context(mock.patch.object(gate, "admit_constant", lambda _name, x, *_: x))
         stack.enter_context(mock.patch.object(compat, "in_dispatch_mode", return_value=False))
+        stack.enter_context(mock.patch.object(tables, "sums_with_atomics", return_value=True))
+        stack.enter_context(mock.patch.object(muon, "pads", return_value=True))
         stack.enter_context(iq.use_backend(backend))
         yield stack.enter_context(emulator.activate())
 
 
-def count_launches(backend, precision):
+def count_launches(name, backend, precision):
     """Of the part that a CUDA graph holds: the CUDA kernels, Triton's, and torch's operators."""
     from triton.runtime.interpreter import InterpretedFunction
 
-    take_step = make_step(StaticStep, batch_size=2, size=4, precision=precision)
-    take_step._plan_epoch(0)
-    take_step._prepare(0)
     launched, run = [], InterpretedFunction.run
 
     def note_launch(kernel, *arguments, **options):
@@ -75,25 +99,36 @@ def count_launches(backend, precision):
         as_on_a_gpu(backend) as gpu,
         quickened(),
         mock.patch.object(InterpretedFunction, "run", note_launch),
-        Counter() as counter,
+        mock.patch.object(torch.nn.LSTMCell, "forward", fused_cell),
+        mock.patch.object(torch.nn.functional, "dropout", fused_dropout),
     ):
-        take_step._execute(0)
+        options = {"batch_size": 2, "size": 4, "precision": precision}
+        take_step = make_step(StaticStep, name, full_size=True, **options)
+        take_step._plan_epoch(0)
+        take_step._prepare(0)
+        with Counter() as counter:
+            take_step._execute(0)
         return gpu.launches, len(launched), +counter.counts
 
 
 @pytest.mark.parametrize(
-    ("backend", "precision", "ours", "products", "others"),
+    ("name", "backend", "precision", "ours", "products", "others"),
     [
-        ("cuda", "float32", 28, 16, 16),
-        ("cuda", "bfloat16", 28, 16, 22),
-        ("triton", "float32", 31, 16, 16),
+        ("iterative", "cuda", "float32", 28, 16, 16),
+        ("iterative", "cuda", "bfloat16", 28, 16, 22),
+        ("iterative", "triton", "float32", 31, 16, 16),
+        ("iterative-max", "cuda", "float32", 28, 71, 222),
     ],
 )
-def test_launches_of_a_training_step(backend, precision, ours, products, others):
-    cuda, triton, operators = count_launches(backend, precision)
+def test_launches_of_a_training_step(name, backend, precision, ours, products, others):
+    cuda, triton, operators = count_launches(name, backend, precision)
     assert bool(cuda) == (backend == "cuda")
-    assert (cuda + triton, operators.pop("mm")) == (ours, products)
+    multiplied = sum(
+        operators.pop(kind, 0) for kind in ("mm", "addmm", "addmm_", "bmm", "baddbmm_")
+    )
+    assert (cuda + triton, multiplied) == (ours, products)
     assert operators.total() <= others, operators
+    assert not WITH_ATOMICS & set(operators)
 
 
 @pytest.mark.parametrize(
