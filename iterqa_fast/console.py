@@ -2,6 +2,8 @@
 
 import re
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
@@ -54,6 +56,21 @@ class Terminal:
             self._bar.start()
         else:
             self.say(text)
+
+    @contextmanager
+    def counting(self, verb: str, total: int) -> Iterator[Callable[[int], None]]:
+        """Yields a function to call with how many of `total` things are done."""
+        began = time.monotonic()
+
+        def show(done: int) -> None:
+            if self.wants_progress():
+                elapsed = clock(time.monotonic() - began)
+                self.progress(f"{verb} {done:,} of {total:,} in {elapsed}", done / total)
+
+        try:
+            yield show
+        finally:
+            self.end_progress()
 
     def end_progress(self) -> None:
         if self._animated:

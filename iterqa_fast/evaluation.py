@@ -9,7 +9,6 @@ from itertools import accumulate
 from typing import Any
 
 from iterqa_fast.data.examples import Example
-from iterqa_fast.data.files import FilePath, read_json_values
 from iterqa_fast.data.folding import plain_letters
 from iterqa_fast.data.tokenizer import FOLDED, RULES, is_unspaced
 from iterqa_fast.errors import InputError
@@ -167,18 +166,3 @@ def _averages(scores: list[tuple[float, float]]) -> dict[str, float]:
         "f1": 100.0 * sum(f1s) / len(scores),
         "questions": len(scores),
     }
-
-
-def read_predictions(path: FilePath) -> dict[str, str]:
-    """Read one JSON object that maps each question's id to its answer text."""
-    values = read_json_values(path)
-    predictions = values[0][1]
-    expected = f"{path}: expected one JSON object of the form {{id: answer text}}"
-    if len(values) > 1:
-        raise InputError(f"{expected}, but a second value begins on line {values[1][0]}.")
-    if not isinstance(predictions, dict):
-        raise InputError(f"{expected}, but found {predictions!r:.40}.")
-    for identifier, answer in predictions.items():
-        if not isinstance(answer, str):
-            raise InputError(f"{expected}, but {identifier!r:.40} has {answer!r:.40}.")
-    return predictions

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+from iterqa_fast.answering.prediction_files import read_predictions
 from iterqa_fast.data import Example, GoldAnswer
 from iterqa_fast.errors import InputError
 from iterqa_fast.evaluation import (
@@ -10,7 +11,6 @@ from iterqa_fast.evaluation import (
     evaluate,
     evaluate_v2,
     question_type,
-    read_predictions,
     score_answer,
 )
 from tests.data.samples import EXAMPLES, save

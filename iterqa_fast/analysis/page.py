@@ -12,7 +12,6 @@ from matplotlib.figure import Figure
 from iterqa_fast.analysis.style import png
 from iterqa_fast.console import printable
 from iterqa_fast.data.files import FilePath
-from iterqa_fast.errors import InputError
 from iterqa_fast.runs import outputs
 
 _PAGE = "index.html"
@@ -38,6 +37,14 @@ th:first-child, td:first-child { text-align: left }
 """
 
 
+def _is_of_an_analysis(path: Path) -> bool:
+    page = path.with_name(_PAGE)
+    return page.is_file() and page.read_bytes().startswith(_SIGNATURE.encode())
+
+
+_ANALYSIS = outputs.Kind("an earlier analysis", _is_of_an_analysis)
+
+
 class Page:
     """Collects the page and its pictures in memory, so that a failure changes no file."""
 
@@ -50,12 +57,8 @@ class Page:
         with outputs.explaining(folder):
             folder.mkdir(parents=True, exist_ok=True)
             self._earlier = [path for path in folder.iterdir() if _OWN_NAME.fullmatch(path.name)]
-            page = folder / _PAGE
-            is_own = page.is_file() and page.read_bytes().startswith(_SIGNATURE.encode())
         for path in self._earlier:
-            if not is_own:
-                raise InputError(f"{path} is not an earlier analysis. Choose another --out.")
-            outputs.check_output(path, inputs)
+            outputs.check_output(path, _ANALYSIS, inputs)
 
     def add(self, tag: str, text: str) -> None:
         """Append an element, such as a heading or a paragraph, that holds `text`."""
@@ -81,10 +84,10 @@ class Page:
             **self._pictures,
         }
         for name, content in files.items():
-            outputs.write_output(self.folder / name, content, self._inputs)
+            outputs.write_output(self.folder / name, content, _ANALYSIS, self._inputs)
         for path in self._earlier:
             if path.name not in files:
-                outputs.remove_output(path, self._inputs)
+                outputs.remove_output(path, _ANALYSIS, self._inputs)
         return self.folder / _PAGE
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -123,7 +123,7 @@ class Reader:
 
     def index(self, documents: Iterable[str]) -> Index:
         """Cuts texts into passages and indexes them once, for many calls of `search`."""
-        return Index(texts("document", documents), self.vectors.tokenizer)
+        return Index(texts("document", documents))
 
     def search(
         self,
@@ -137,15 +137,39 @@ class Reader:
     ) -> list[DocumentAnswer]:
         """Up to `k` answers from all of `documents`, best first. No two overlap.
 
-        BM25 picks `passages` passages for the model to read. One on which the reader abstains
-        gives no answer, so the list may be empty.
+        BM25 picks up to `passages` passages that share a word with the question, for the model to
+        read. One on which the reader abstains gives no answer, so the list may be empty.
         """
+        [answers] = self.search_each(
+            [question],
+            documents,
+            k,
+            passages=passages,
+            max_answer_tokens=max_answer_tokens,
+            abstain=abstain,
+        )
+        return answers
+
+    def search_each(
+        self,
+        questions: Iterable[str],
+        documents: Iterable[str] | Index,
+        k: int = 5,
+        *,
+        passages: int = PASSAGES_READ,
+        max_answer_tokens: int | None = None,
+        abstain: bool = True,
+    ) -> Iterator[list[DocumentAnswer]]:
+        """What `search` returns for each question in turn, found in batches."""
         decoding.check_count("k", k)
         decoding.check_count("passages", passages)
-        decoding.check_characters(Example("", "", texts("question", [question])[0], ""))
+        questions = texts("question", questions)
+        for question in questions:
+            decoding.check_characters(Example("", "", question, ""))
         index = documents if isinstance(documents, Index) else self.index(documents)
-        hits = index.best_passages(question, passages)
-        corpus = self._encode([question] * len(hits), [hit.text for hit in hits])
+        hits = [index.best_passages(question, passages) for question in questions]
+        asked = [question for question, own in zip(questions, hits) for _ in own]
+        corpus = self._encode(asked, [hit.text for own in hits for hit in own])
         rules = self._rules(max_answer_tokens, abstain)
         return search_passages(self.model, corpus, hits, k, **rules)
 

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
@@ -14,8 +15,10 @@ from iterqa_fast.answering.spans import Answer, ScoredPassage
 from iterqa_fast.data import Corpus
 
 PASSAGES_READ = 6
+_QUESTIONS_AT_ONCE = 64
 
-# What is added to a span's log-probability. docs/answering.md says how these were fitted.
+# What is added to a span's log-probability. The three weights were fitted on held-out training
+# articles. By what objective, and for which reader, was not recorded.
 _PASSAGE_WEIGHT = 13.0
 _EVIDENCE_WEIGHT = 0.65
 _SENTENCE_WEIGHT = 2.0
@@ -31,28 +34,42 @@ class DocumentAnswer(Answer):
 def search_passages(
     model: nn.Module,
     corpus: Corpus,
-    hits: list[Hit],
+    hits: list[list[Hit]],
     k: int,
     *,
     max_answer_tokens: int,
     threshold: float,
+) -> Iterator[list[DocumentAnswer]]:
+    """The `k` best answers to each question. `corpus` has each with every one of its `hits`."""
+    done = 0
+    for first in range(0, len(hits), _QUESTIONS_AT_ONCE):
+        group = hits[first : first + _QUESTIONS_AT_ONCE]
+        part = corpus.select(range(done, done + sum(map(len, group))))
+        done += len(part)
+        scored = dict(score_passages(model, part, max_answer_tokens))
+        passages = (scored[index] for index in range(len(part)))
+        for own in group:
+            yield _rank(list(islice(passages, len(own))), own, k, threshold)
+
+
+def _rank(
+    passages: list[ScoredPassage], hits: list[Hit], k: int, threshold: float
 ) -> list[DocumentAnswer]:
-    """The `k` best answers that do not overlap. `corpus` has the question with each of `hits`.
+    """The `k` best answers to one question that do not overlap.
 
     A model's probabilities add up to one in every passage, however little it has to do with the
     question. So each is multiplied by its passage's share, which grows with the passage's BM25
     score and with the size of its logits, and is lowered if its sentence matches the question less.
     """
-    passages = dict(score_passages(model, corpus, max_answer_tokens))
     strengths = [
-        _PASSAGE_WEIGHT * hit.relevance + _EVIDENCE_WEIGHT * passages[index].evidence
-        for index, hit in enumerate(hits)
+        _PASSAGE_WEIGHT * hit.relevance + _EVIDENCE_WEIGHT * passage.evidence
+        for passage, hit in zip(passages, hits)
     ]
     shares = torch.tensor(strengths, dtype=torch.float64).softmax(0).tolist()
     offers = [
-        _in_document(passages[index], hit, shares[index])
-        for index, hit in enumerate(hits)
-        if passages[index].margin >= threshold
+        _in_document(passage, hit, share)
+        for passage, hit, share in zip(passages, hits, shares)
+        if passage.margin >= threshold
     ]
     answers: list[DocumentAnswer] = []
     for answer in heapq.merge(*offers, key=lambda answer: -answer.score):

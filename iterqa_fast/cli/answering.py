@@ -8,16 +8,17 @@ from typing import Annotated, Any
 import typer
 
 from iterqa_fast.answering import Answer, load
-from iterqa_fast.answering.asking import print_answers, read_document, read_passage
+from iterqa_fast.answering.asking import print_answers, read_documents, read_passage
 from iterqa_fast.answering.export import export as export_run
 from iterqa_fast.answering.predictions import score_predictions, write_predictions
 from iterqa_fast.cli.options import Device
 from iterqa_fast.console import Terminal
+from iterqa_fast.data.documents import find_documents
 from iterqa_fast.errors import InputError
 
 Run = Annotated[Path, typer.Argument(help="A run folder.")]
 Questions = Annotated[
-    str, typer.Argument(metavar="FILE", help="Questions: JSON, JSON Lines, CSV, TSV or Parquet.")
+    str, typer.Argument(metavar="FILE", help="Questions: JSON, JSON Lines or a table.")
 ]
 Weights = Annotated[str, typer.Option(help="best or latest.")]
 AnswerTokens = Annotated[
@@ -29,12 +30,20 @@ Abstain = Annotated[
 Quantize = Annotated[
     bool, typer.Option("--quantize", help="Run the LSTMs in int8, which is faster on a CPU.")
 ]
+Documents = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATH...", help="Folders and text, HTML, PDF or docx files to search."),
+]
+# An option takes one value, so the rest of `--documents a b c` arrives here.
+MoreDocuments = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")]
 
 
 def predict(
     run: Run,
     file: Questions,
-    out: Annotated[Path, typer.Option(help="The JSON file to write: {id: answer text}.")],
+    out: Annotated[Path, typer.Option(help="A .csv or .tsv table, or JSON: {id: answer}.")],
+    documents: Documents = None,
+    more_documents: MoreDocuments = None,
     decoding: Annotated[str, typer.Option(help="joint, or separate start and end.")] = "joint",
     max_answer_tokens: AnswerTokens = None,
     abstain: Abstain = True,
@@ -42,13 +51,15 @@ def predict(
     device: Device = None,
     quantize: Quantize = False,
 ) -> None:
-    """Answer every question in a file."""
+    """Answer every question in a file, from its passage or from many documents."""
+    paths = _document_paths(documents, more_documents)
     reader = load(run, device=device, weights=weights, quantize=quantize)
     write_predictions(
         reader,
         run,
         file,
         out,
+        documents=paths,
         decoding=decoding,
         max_answer_tokens=max_answer_tokens,
         abstain=abstain,
@@ -57,7 +68,7 @@ def predict(
 
 def evaluate(
     file: Questions,
-    predictions: Annotated[str, typer.Argument(help="A JSON file: {id: answer text}.")],
+    predictions: Annotated[str, typer.Argument(help="A file that `iterqa predict` wrote.")],
     v2: Annotated[
         bool, typer.Option("--v2", help="Score as SQuAD 2.0, with the unanswerable questions.")
     ] = False,
@@ -72,11 +83,8 @@ def ask(
     context: Annotated[
         str | None, typer.Option(help="The passage, or - to read it from stdin.")
     ] = None,
-    documents: Annotated[
-        list[str] | None, typer.Option(metavar="FILE...", help="Text files to search.")
-    ] = None,
-    # An option takes one value, so the rest of `--documents a b c` arrives here.
-    more_documents: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    documents: Documents = None,
+    more_documents: MoreDocuments = None,
     top_k: Annotated[int, typer.Option(help="How many answers to show.")] = 1,
     overlap: Annotated[bool, typer.Option(help="Let answers from --context overlap.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
@@ -87,23 +95,29 @@ def ask(
     quantize: Quantize = False,
 ) -> None:
     """Answer one question from a passage, or from many documents."""
-    if more_documents and not documents:
-        raise InputError(
-            f"Unexpected argument {more_documents[0]!r}. Put a text with spaces in quotes, and "
-            "files after --documents."
-        )
+    paths = _document_paths(documents, more_documents)
     if (context is None) == (documents is None):
-        raise InputError("Expected either --context TEXT or --documents FILE..., and not both.")
-    files = list(dict.fromkeys([*(documents or []), *(more_documents or [])]))
+        raise InputError("Expected either --context TEXT or --documents PATH..., and not both.")
+    files = find_documents(paths)
     reader = load(run, device=device, weights=weights, quantize=quantize)
     rules: dict[str, Any] = {"max_answer_tokens": max_answer_tokens, "abstain": abstain}
     answers: Sequence[Answer]
     if context is None:
-        answers = reader.search(question, map(read_document, files), top_k, **rules)
+        texts = read_documents(files, Terminal(stderr=True))
+        answers = reader.search(question, texts, top_k, **rules)
     else:
         passage = read_passage() if context == "-" else context
         answers = reader.top_answers(question, passage, top_k, overlap=overlap, **rules)
-    print_answers(answers, files, as_json=as_json)
+    print_answers(answers, files if paths else None, as_json=as_json)
+
+
+def _document_paths(documents: list[str] | None, more: list[str] | None) -> list[str]:
+    if more and not documents:
+        raise InputError(
+            f"Unexpected argument {more[0]!r}. Put a text with spaces in quotes, and files after "
+            "--documents."
+        )
+    return [*(documents or []), *(more or [])]
 
 
 def export(

@@ -2,12 +2,12 @@
 
 An entry is a numpy archive without pickles, whose checksums expose any damage. The cache only ever
 saves time: an entry that cannot be read is rebuilt, and one that cannot be written is dropped.
+Entries hold whole training files, so only the user can read them.
 """
 
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
@@ -23,6 +23,7 @@ from iterqa_fast.data.files import FilePath, locate
 from iterqa_fast.data.placing import LABELLING
 from iterqa_fast.data.squad import read_examples
 from iterqa_fast.data.vectors import WordVectors, read_vectors
+from iterqa_fast.writing import DRAFTS, replacing
 
 # Raise this when the tokeniser, a reader or an entry's layout changes.
 _FORMAT = 4
@@ -124,13 +125,15 @@ def _store(entry: Path | None, arrays: _Arrays) -> None:
     if entry is None:
         return
     with suppress(OSError):
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=entry.parent) as scratch:
-            draft = Path(scratch, entry.name)
-            np.savez(draft, names=list(arrays), **arrays)
-            draft.replace(entry)
-        entries = sorted(entry.parent.glob(f"*-{'[0-9a-f]' * 32}.npz"), key=os.path.getmtime)
-        for stale in entries[:-_KEPT_ENTRIES]:
+        folder = entry.parent
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        with suppress(OSError):
+            folder.chmod(0o700)  # Earlier releases left it open to all.
+        with replacing(entry, private=True) as stream:
+            np.savez(stream, names=list(arrays), **arrays)
+        entries = [*folder.glob(f"*-{'[0-9a-f]' * 32}.npz"), *folder.glob(DRAFTS)]
+        for stale in sorted(entries, key=os.path.getmtime)[:-_KEPT_ENTRIES]:
             stale.unlink()
 
 

@@ -83,6 +83,7 @@ def _download(source: Source, file: Path) -> None:
     pooch.get_logger().setLevel("WARNING")
     columns = (*Progress.get_default_columns(), DownloadColumn())
     try:
+        cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
             pooch.retrieve(
                 source.url,

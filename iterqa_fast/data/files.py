@@ -4,10 +4,11 @@ import io
 import json
 import lzma
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -18,11 +19,21 @@ from iterqa_fast.errors import InputError
 FilePath = str | os.PathLike[str]
 
 _JSON_SPACE = json.decoder.WHITESPACE  # type: ignore[attr-defined]
+# White space, a byte-order mark, and the zero bytes of UTF-16 may come first.
+_JSON_START = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*(?:[{\[]|\Z)")
 
 # Text shrinks to a fifth or so, and flat rows that repeat their passage to a twentieth.
 _MOST_EXPANSION = 100
 _ALWAYS_UNPACKED_BYTES = 64 << 20
 _CHUNK_BYTES = 1 << 20
+
+# What spreadsheets save as. With all of its encodings on offer, chardet misreads short tables.
+_ENCODINGS = (
+    "utf-8",
+    "mac-roman",
+    "gb18030",
+    *(f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1259))),
+)
 
 
 def locate(path: FilePath) -> tuple[Path, str]:
@@ -110,13 +121,30 @@ def decode(content: bytes, path: FilePath, encoding: str | None = None) -> str:
         return content.decode(encoding or json.detect_encoding(content))
 
 
-def read_json_values(path: FilePath) -> list[tuple[int, Any]]:
-    """Every top-level value with its line number: one for JSON, one a line for JSON Lines."""
-    return parse_json_values(decode(read_bytes(path), path), path)
+def decode_or_guess(content: bytes, path: FilePath) -> tuple[str, list[str]]:
+    """The text and, if its encoding had to be guessed, a notice by which to check the guess."""
+    with suppress(InputError):
+        return decode(content, path), []
+    try:
+        import chardet
+    except ImportError as error:
+        raise InputError(f"{path} is not UTF-8. Save it so, or pip install chardet") from error
+    guess = chardet.detect(content, max_bytes=len(content), include_encodings=_ENCODINGS)
+    text = decode(content, path, guess["encoding"])
+    sample = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", text)
+    return text, [
+        f"It is not UTF-8, and was read as {guess['encoding']}. If it does not say "
+        f"{sample[0] if sample else text[:20]!r}, save it as UTF-8."
+    ]
+
+
+def begins_as_json(content: bytes) -> bool:
+    """Whether `content` opens an object or a list, or is blank."""
+    return _JSON_START.match(content) is not None
 
 
 def parse_json_values(text: str, path: FilePath) -> list[tuple[int, Any]]:
-    """`read_json_values` for a text that has been read from `path`."""
+    """Every top-level value with its line number: one for JSON, one a line for JSON Lines."""
     decoder = json.JSONDecoder(strict=False)
     values = []
     line, previous, end = 1, 0, 0

@@ -1,6 +1,5 @@
 """Read questions: SQuAD's nested JSON, MRQA's JSON Lines, and flat rows as JSON or as a table."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 
 from iterqa_fast.data.examples import Example, GoldAnswer
 from iterqa_fast.data.fields import checked, field
-from iterqa_fast.data.files import FilePath, decode, parse_json_values, read_bytes
+from iterqa_fast.data.files import FilePath, begins_as_json, decode, parse_json_values, read_bytes
 from iterqa_fast.data.gold import is_empty, may_hold_answers, stated_answers
 from iterqa_fast.data.mrqa import detected_answers
 from iterqa_fast.data.placing import place_answers
@@ -17,8 +16,6 @@ from iterqa_fast.data.tables import parse_table
 from iterqa_fast.errors import InputError
 
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False, "": False}
-# White space, a byte-order mark, and the zero bytes of UTF-16 may come first.
-_JSON_START = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*(?:[{\[]|\Z)")
 _NOTICES = {
     "unanswerable": "Unanswerable questions (as in SQuAD 2.0), left out",
     "unlabelled": "Questions without 'answers', neither trained on nor scored",
@@ -36,15 +33,16 @@ class _Row(NamedTuple):
 
 
 def read_examples(
-    path: FilePath, *, keep_unanswerable: bool = False
+    path: FilePath, *, keep_unanswerable: bool = False, passages: bool = True
 ) -> tuple[list[Example], list[str]]:
     """The examples in a file, and notices that count what was repaired or left out.
 
     Args:
         path: a file in any form that docs/data.md lists.
         keep_unanswerable: whether to return the questions that the file marks as unanswerable.
+        passages: whether the questions need them. If not, no answer is placed in one.
     """
-    rows, notices = _rows_of_file(path)
+    rows, notices = _rows_of_file(path, passages)
     listed = [stated_answers(row.fields, row.context, row.place) for row in rows]
     labelled = any(listed)
     counts: Counter[str] = Counter()
@@ -62,15 +60,18 @@ def read_examples(
         if detected := detected_answers(row.fields, row.context, row.place):
             example = replace(example, answers=tuple(detected), accepted=tuple(example.golds))
         counts["unlabelled"] += labelled and answers is None and not detected
-        counts["empty"] += not row.context
+        counts["empty"] += passages and not row.context
         examples.append(example)
     if not examples:
         found = "only unanswerable ones" if rows else "none"
         raise InputError(f"{path}: expected questions, but found {found}.")
-    placed, misplaced = place_answers(examples)
-    notices += misplaced + _unread_keys([row for row, found in zip(rows, listed) if not found])
+    if passages:
+        placed, misplaced = place_answers(examples)
+        examples = list(map(_with_answers, examples, placed))
+        notices += misplaced
+    notices += _unread_keys([row for row, found in zip(rows, listed) if not found])
     notices += [f"{words}: {counts[kind]:,}." for kind, words in _NOTICES.items() if counts[kind]]
-    return list(map(_with_answers, examples, placed)), notices
+    return examples, notices
 
 
 def _with_answers(example: Example, placed: tuple[GoldAnswer, ...]) -> Example:
@@ -92,13 +93,15 @@ def _unread_keys(unanswered: Sequence[_Row]) -> list[str]:
     ]
 
 
-def _rows_of_file(path: FilePath) -> tuple[list[_Row], list[str]]:
+def _rows_of_file(path: FilePath, passages: bool) -> tuple[list[_Row], list[str]]:
     """The content tells the format, so that pipes and archives need no telling name."""
     content = read_bytes(path)
     if _is_json(content, path):
-        return list(_rows_of_json(parse_json_values(decode(content, path), path), path)), []
-    records, notices = parse_table(content, path, needed=("question", "context"))
-    rows = [row for place, record in records for row in _rows_of_record(record, place)]
+        values = parse_json_values(decode(content, path), path)
+        return list(_rows_of_json(values, path, passages)), []
+    needed = ("question", "context") if passages else ("question",)
+    records, notices = parse_table(content, path, needed)
+    rows = [row for place, record in records for row in _rows_of_record(record, place, passages)]
     return rows, list(notices)
 
 
@@ -107,34 +110,34 @@ def _is_json(content: bytes, path: FilePath) -> bool:
     if suffixes & {"json", "jsonl"}:
         return True
     # The title above a table may begin with a bracket too.
-    return bool(_JSON_START.match(content)) and not suffixes & {"csv", "tsv"}
+    return begins_as_json(content) and not suffixes & {"csv", "tsv"}
 
 
-def _rows_of_json(values: list[tuple[int, Any]], path: FilePath) -> Iterator[_Row]:
+def _rows_of_json(values: list[tuple[int, Any]], path: FilePath, passages: bool) -> Iterator[_Row]:
     is_mrqa = False
     for line, value in values:
         place = f"{path}, line {line}" if len(values) > 1 else str(path)
         if isinstance(value, dict) and value.keys() == {"header"}:
             is_mrqa = True
         elif is_mrqa:
-            yield from map(_named_by_qid, _rows_of_record(value, place))
+            yield from map(_named_by_qid, _rows_of_record(value, place, passages))
         else:
-            yield from _rows_of_value(value, place)
+            yield from _rows_of_value(value, place, passages)
 
 
-def _rows_of_value(value: Any, place: str) -> Iterator[_Row]:
+def _rows_of_value(value: Any, place: str, passages: bool) -> Iterator[_Row]:
     if isinstance(value, list):
         name, records = "", value
     elif isinstance(value, dict) and "data" in value and "context" not in value:
         name, records = "data", field(value, "data", list, place)
     else:
-        yield from _rows_of_record(value, place)
+        yield from _rows_of_record(value, place, passages)
         return
     for index, record in enumerate(records):
-        yield from _rows_of_record(record, f"{place}, {name}[{index}]")
+        yield from _rows_of_record(record, f"{place}, {name}[{index}]", passages)
 
 
-def _rows_of_record(record: Any, place: str) -> Iterator[_Row]:
+def _rows_of_record(record: Any, place: str, passages: bool) -> Iterator[_Row]:
     """The questions of an article, of a paragraph, or of one flat row."""
     record = checked(record, dict, place)
     title = "" if is_empty(record.get("title")) else str(record["title"])
@@ -144,7 +147,8 @@ def _rows_of_record(record: Any, place: str) -> Iterator[_Row]:
     elif "qas" in record:
         yield from _rows_of_paragraph(record, title, place)
     elif "context" in record or "question" in record:
-        yield _Row(record, title, field(record, "context", str, place), place)
+        has_none = not passages and is_empty(record.get("context"))
+        yield _Row(record, title, "" if has_none else field(record, "context", str, place), place)
     else:
         raise InputError(
             f"{place}: expected SQuAD's 'data' and 'paragraphs', or a row with 'id', 'question' "

@@ -3,9 +3,10 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from iterqa_fast import models
 from iterqa_fast.data import WordVectors
 from iterqa_fast.data.tokenizer import FORMAT_1, RULES
 from iterqa_fast.runs.layout import ENSEMBLE
@@ -17,6 +18,10 @@ Config = dict[str, Any]
 _SINCE_FORMAT_2 = {"tokenizer": FORMAT_1, "max_answer_tokens": 15, "no_answer": False, "from": None}
 
 
+class NotInThisRelease(Exception):
+    """A config names a model, an option, a setting or a rule that this release does not have."""
+
+
 def from_stored(stored: Mapping[str, Any]) -> Config:
     """A stored config with all of today's keys. An impossible value is a `ValueError`."""
     defaults = _SINCE_FORMAT_2 if stored["format_version"] == 1 else {"from": None}
@@ -24,7 +29,8 @@ def from_stored(stored: Mapping[str, Any]) -> Config:
     longest = config["max_answer_tokens"]
     data, fingerprints = config.get("data", {}), config.get("fingerprints", {})
     for name, holds, expected in (
-        ("tokenizer", config["tokenizer"] in tuple(RULES), f"one of {', '.join(RULES)}"),
+        ("model", isinstance(config["model"], str), "a name"),
+        ("tokenizer", isinstance(config["tokenizer"], str), "a name"),
         ("max_answer_tokens", type(longest) is int and longest > 0, "a whole number above 0"),
         ("no_answer", type(config["no_answer"]) is bool, "true or false"),
         ("from", isinstance(config["from"], str | None), "a path or null"),
@@ -33,13 +39,26 @@ def from_stored(stored: Mapping[str, Any]) -> Config:
     ):
         if not holds:
             raise ValueError(f"{name} must be {expected}, got {config[name]!r:.60}")
+    _require_known("tokenizer", [config["tokenizer"]], RULES)
     if config["model"] != ENSEMBLE:
+        _require_known("model", [config["model"]], models.NAMES)
+        _require_known("option", config["options"], models.default_options(config["model"]))
+        names = [field.name for field in dataclasses.fields(Settings)]
+        _require_known("setting", config.get("settings", {}), names)
         settings_of(config)
     elif not config["members"]:
         raise ValueError("members must be a list of configs, got none")
     else:
         config["members"] = [from_stored(member) for member in config["members"]]
     return config
+
+
+def _require_known(kind: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise NotInThisRelease(
+                f"the {kind} {name!r:.60}, which this release lacks; it has {', '.join(known)}"
+            )
 
 
 def _is_table(value: Any, kind: Any) -> bool:

@@ -1,10 +1,9 @@
 """A run on disk, as docs/runs.md describes it: JSON and safetensors, each written atomically."""
 
-import fcntl
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +15,30 @@ from torch import Tensor
 from iterqa_fast.data import Example, WordVectors
 from iterqa_fast.data.vectors import NO_ANSWER_WORD
 from iterqa_fast.errors import InputError
-from iterqa_fast.runs.config import Config, from_stored, to_stored, vector_fingerprints
+from iterqa_fast.runs.config import (
+    Config,
+    NotInThisRelease,
+    from_stored,
+    to_stored,
+    vector_fingerprints,
+)
 from iterqa_fast.runs.layout import (
     BEST,
     CONFIG,
     ENSEMBLE,
+    FILES,
     FORMAT_VERSION,
     HOLDOUT,
     LATEST,
+    LOCK,
     VECTORS,
     VOCABULARY,
     is_run_config,
 )
-from iterqa_fast.runs.outputs import replace_file
+from iterqa_fast.runs.outputs import holds_run
+from iterqa_fast.runs.overwriting import NewRun, tidy_up
 from iterqa_fast.runs.record import Record
+from iterqa_fast.writing import replacing
 
 _DAMAGE = (ValueError, KeyError, TypeError, RecursionError, safetensors.SafetensorError)
 
@@ -39,49 +48,74 @@ class RunFolder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.expanduser(path))
+        self._new_run: NewRun | None = None
+
+    def file(self, name: str) -> Path:
+        """Where `name` is, or will be."""
+        return (self._new_run.path if self._new_run and name in FILES else self.path) / name
 
     def has(self, name: str) -> bool:
-        return os.path.exists(self.path / name)
+        return os.path.exists(self.file(name))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Creates the folder and keeps other writers out. The lock ends with the process."""
+        import filelock
+
         existed = os.path.exists(self.path)
         with self.writing(""):
             self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path, os.O_RDONLY)
+        lock = filelock.FileLock(self.path / LOCK)
         try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"Another process is writing to {self.path}. Stop it, or choose another --out."
-                ) from None
-            except OSError:
-                pass  # Some network file systems have no locks.
-            try:
-                yield
-            finally:
-                if not existed and not any(self.path.iterdir()):
-                    self.path.rmdir()
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise InputError(
+                f"Another process is writing to {self.path}. Stop it, or choose another --out."
+            ) from None
+        except (OSError, NotImplementedError):
+            pass  # Some network file systems have no locks.
+        try:
+            with self.writing(""):
+                tidy_up(self.path)
+            yield
         finally:
-            os.close(descriptor)
+            new_run, self._new_run = self._new_run, None
+            with suppress(OSError):
+                if new_run:
+                    new_run.abandon()
+            with suppress(OSError):  # On Windows, releasing the lock removes its file.
+                (self.path / LOCK).unlink()
+            lock.release()
+            if not existed and not any(self.path.iterdir()):
+                self.path.rmdir()
+
+    def overwrite(self) -> None:
+        """From now on this is a new run. One that is here stays whole until that has weights."""
+        if holds_run(self.path):
+            with self.writing(""):
+                self._new_run = NewRun(self.path)
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
         """Yields the path of `name`, and turns the system's refusal into advice."""
         try:
-            yield self.path / name
+            yield self.file(name)
         except OSError as error:
             advice = "Free some space or choose another --out."
             if self.has(LATEST):
                 advice = "The last checkpoint is intact: remove the cause and pass --resume."
+            elif self._new_run:
+                advice += " The old run is intact."
             message = f"Cannot write {self.path / name}: {error.strerror}. {advice}"
             raise InputError(message) from error
 
-    def write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, content: bytes, *, private: bool = False) -> None:
         with self.writing(name) as path:
-            replace_file(path, content)
+            with replacing(path, private=private) as stream:
+                stream.write(content)
+            if self._new_run and name in (LATEST, BEST):
+                self._new_run.move_in()
+                self._new_run = None
 
     def write_json(self, name: str, value: Any, *, indent: int | None = 2) -> None:
         self.write(name, (json.dumps(value, indent=indent) + "\n").encode())
@@ -102,15 +136,15 @@ class RunFolder:
         self.write_json(VOCABULARY, vectors.words, indent=None)
         self.write_tensors(VECTORS, {"vectors": vectors.matrix})
 
-    def write_holdout(self, examples: Iterable[Example]) -> None:
+    def write_holdout(self, examples: Iterable[Example], *, private: bool) -> None:
         """Saves the held-out questions as rows that `read_examples` reads back."""
         lines = (json.dumps(as_row(example)) + "\n" for example in examples)
-        self.write(HOLDOUT, "".join(lines).encode())
+        self.write(HOLDOUT, "".join(lines).encode(), private=private)
 
     @contextmanager
     def reading(self, name: str) -> Iterator[Path]:
         """Yields the path of `name`, and names the file if reading or using it fails."""
-        path = self.path / name
+        path = self.file(name)
         try:
             yield path
         except InputError:
@@ -142,6 +176,11 @@ class RunFolder:
             )
         try:
             return from_stored(stored)
+        except NotInThisRelease as error:
+            raise InputError(
+                f"{self.path / CONFIG} names {error}. If a later release trained this run, "
+                "upgrade iterqa_fast."
+            ) from error
         except _DAMAGE as error:
             raise _damaged(self.path / CONFIG, error) from error
 

@@ -1,5 +1,6 @@
 """The names in a run folder. docs/runs.md describes each file."""
 
+from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 2
@@ -13,6 +14,7 @@ HOLDOUT = "holdout.jsonl"
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
 TENSORBOARD = "tensorboard"
+LOCK = ".iterqa.lock"
 
 # In the order of removal. Weights come first, so that an interrupted overwrite cannot pair them
 # with another run's config, and the config last, so that what is left is still known for a run.
@@ -23,6 +25,11 @@ TRAINER_PREFIX = "trainer/"
 
 # What config.json has as its "model" if the run joins other runs.
 ENSEMBLE = "ensemble"
+
+
+def event_files(run: Path) -> set[Path]:
+    """What TensorBoard has written for `run`."""
+    return set((run / TENSORBOARD).glob("events.out.tfevents.*"))
 
 
 def is_run_config(config: Any) -> bool:

@@ -1,8 +1,7 @@
 """The one place that decides what a command may write or remove.
 
-A command never replaces a file that it reads, a file of any run but the one that it is training, or
-another program's file that merely has the name of a run's. Every check can be made before the work
-begins, and every file is replaced whole or not at all.
+A command replaces only a file of the kind that it writes. It never replaces a file that it reads,
+or a file of any run but the one that it is training. Every check can be made before work begins.
 """
 
 import bz2
@@ -14,10 +13,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from iterqa_fast.data.files import FilePath, locate
 from iterqa_fast.errors import InputError
-from iterqa_fast.runs.layout import CONFIG, FILES, TENSORBOARD, is_run_config
+from iterqa_fast.runs.layout import CONFIG, FILES, event_files, is_run_config
+from iterqa_fast.writing import replacing
 
 _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
     ".gz": partial(gzip.compress, mtime=0),
@@ -26,11 +27,19 @@ _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
 }
 
 
-def check_output(path: FilePath, inputs: Iterable[FilePath] = ()) -> Path:
+class Kind(NamedTuple):
+    """What a command writes: a `name` such as "a file of predictions", and how to know one."""
+
+    name: str
+    includes: Callable[[Path], bool]
+
+
+def check_output(path: FilePath, kind: Kind, inputs: Iterable[FilePath] = ()) -> Path:
     """Returns `path` with `~` expanded, or raises if writing it would destroy someone's work.
 
     Args:
         path: a file that a command is about to write or remove.
+        kind: what a file that is already there must be, unless it is empty.
         inputs: what the command reads: files, members of zip archives, and run folders.
     """
     path = Path(os.path.expanduser(path))
@@ -49,32 +58,40 @@ def check_output(path: FilePath, inputs: Iterable[FilePath] = ()) -> Path:
         reserved = target.name in FILES and _same_folder(target.parent, run)
         if reserved or any(_same_file(target, own) for own in _files_of(run)):
             raise InputError(f"{path} is a file of the run in {run}. Choose another --out.")
+    with explaining(path):
+        if path.is_file() and path.stat().st_size and not kind.includes(path):
+            raise InputError(
+                f"{path} exists and is not {kind.name}. Choose another --out, or remove that file."
+            )
+        if path.is_file() and not os.access(path, os.W_OK):
+            raise InputError(f"{path} is read-only. Choose another --out, or remove that file.")
     return path
 
 
-def write_output(path: FilePath, content: bytes, inputs: Iterable[FilePath] = ()) -> Path:
+def write_output(
+    path: FilePath, content: bytes, kind: Kind, inputs: Iterable[FilePath] = ()
+) -> Path:
     """Writes what `check_output` allows, compressed if the suffix is .gz, .bz2 or .xz."""
-    path = check_output(path, inputs)
+    path = check_output(path, kind, inputs)
     content = _COMPRESSORS.get(path.suffix.lower(), bytes)(content)
     with explaining(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        # A link, a pipe or a device such as /dev/stdout must be written to, not replaced.
-        if path.is_symlink() or (path.exists() and not path.is_file()):
-            path.write_bytes(content)
-        else:
-            replace_file(path, content)
+        # A link stays a link, and what it leads to is replaced.
+        target = Path(os.path.realpath(path))
+        with path.open("wb") if _is_stream(path) else replacing(target) as stream:
+            stream.write(content)
     return path
 
 
-def remove_output(path: FilePath, inputs: Iterable[FilePath] = ()) -> None:
+def remove_output(path: FilePath, kind: Kind, inputs: Iterable[FilePath] = ()) -> None:
     """Removes a file that the same command wrote earlier, if `check_output` allows it."""
-    path = check_output(path, inputs)
+    path = check_output(path, kind, inputs)
     with explaining(path):
         path.unlink(missing_ok=True)
 
 
 def check_new_run(folder: Path, inputs: Iterable[FilePath], *, overwrite: bool) -> None:
-    """Raises unless a new run may start in `folder`, which means that `clear_run` may be called."""
+    """Raises unless a new run may start in `folder`, in place of any that is there."""
     if not holds_run(folder):
         if taken := [name for name in FILES if os.path.lexists(folder / name)]:
             raise InputError(
@@ -96,14 +113,6 @@ def check_new_run(folder: Path, inputs: Iterable[FilePath], *, overwrite: bool) 
         )
 
 
-def clear_run(folder: Path) -> None:
-    """Removes the files of the run in `folder`, if there is one, and nothing else."""
-    if holds_run(folder):
-        with explaining(folder):
-            for path in _files_of(folder):
-                path.unlink(missing_ok=True)
-
-
 def holds_run(folder: Path) -> bool:
     """Whether `folder` has a config.json that iterqa wrote."""
     with suppress(OSError, ValueError, RecursionError):
@@ -111,19 +120,6 @@ def holds_run(folder: Path) -> bool:
             json.loads((folder / CONFIG).read_bytes())
         )
     return False
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    """Writes `path` so that it is either as before or complete, whatever happens meanwhile."""
-    draft = path.with_name(f".{path.name}.partial")
-    try:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -136,8 +132,12 @@ def explaining(path: Path) -> Iterator[None]:
 
 
 def _files_of(run: Path) -> list[Path]:
-    events = (run / TENSORBOARD).glob("events.out.tfevents.*")
-    return [*events, *(run / name for name in FILES)]
+    return [*event_files(run), *(run / name for name in FILES)]
+
+
+def _is_stream(path: Path) -> bool:
+    """Whether `path` is a pipe, a device, or /dev/stdout wherever that leads."""
+    return path.exists() and (not path.is_file() or str(path.parent) in ("/dev", "/dev/fd"))
 
 
 def _same_file(first: Path, second: Path) -> bool:

@@ -88,7 +88,7 @@ def build_ensemble(
             "max_answer_tokens": longest,
             "members": [member.config for member in members],
         }
-        outputs.clear_run(folder.path)
+        folder.overwrite()
         folder.write_config(config)
         folder.write_vectors(vectors)
         folder.write_tensors(BEST, model.state_dict(), record)

@@ -16,6 +16,7 @@ from iterqa_fast.answering import Reader
 from iterqa_fast.answering.reader import load
 from iterqa_fast.console import Terminal
 from iterqa_fast.data import Corpus, WordVectors
+from iterqa_fast.data.files import locate
 from iterqa_fast.errors import InputError
 from iterqa_fast.models.reader import SpanModel
 from iterqa_fast.runs import outputs
@@ -33,6 +34,7 @@ from iterqa_fast.training.ranks import Ranks, join_ranks
 from iterqa_fast.training.signals import Stopped
 from iterqa_fast.training.steps import GraphedStep, step_class
 from iterqa_fast.training.trainer import Controls, Trainer
+from iterqa_fast.writing import is_private
 
 _DEMO_ANSWERS = 3
 
@@ -143,8 +145,8 @@ def _prepare(
     trainer.rehearse()
     if ranks.writes:
         if job.overwrite:
-            outputs.clear_run(folder.path)
-        _write_fixed_files(folder, config, inputs)
+            folder.overwrite()
+        _write_fixed_files(folder, config, inputs, plan.sources)
     return trainer
 
 
@@ -181,13 +183,15 @@ def _config(model: SpanModel, plan: Plan, inputs: Inputs, ranks: Ranks) -> Confi
     }
 
 
-def _write_fixed_files(folder: RunFolder, config: Config, inputs: Inputs) -> None:
+def _write_fixed_files(folder: RunFolder, config: Config, inputs: Inputs, sources: Sources) -> None:
     """The config comes first: from then on, `--resume` can write whatever is missing."""
     folder.write_config(config)
     if not folder.has(VECTORS):
         folder.write_vectors(inputs.vectors)
     if "holdout" in inputs.scored and not folder.has(LATEST):
-        folder.write_holdout(inputs.scored["holdout"].examples)
+        # These are copies of training rows, so they are no more public than the training file.
+        private = sources.train is not None and is_private(locate(sources.train)[0])
+        folder.write_holdout(inputs.scored["holdout"].examples, private=private)
 
 
 def _announce(trainer: Trainer, process: Mapping[str, Any], terminal: Terminal) -> None:

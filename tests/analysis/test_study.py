@@ -4,9 +4,10 @@ from html.parser import HTMLParser
 import pytest
 
 from iterqa_fast.analysis import analyze
+from iterqa_fast.answering.prediction_files import read_predictions
 from iterqa_fast.data import Example, read_examples
 from iterqa_fast.errors import InputError
-from iterqa_fast.evaluation import evaluate, read_predictions
+from iterqa_fast.evaluation import evaluate
 from tests.commands import iterqa, read_json, write_rows
 
 

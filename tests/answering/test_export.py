@@ -133,10 +133,17 @@ def test_an_export_abstains_as_its_run_does(files, tmp_path, name):
 
 def test_export_refuses_and_loses_nothing(trained, tmp_path, monkeypatch):
     (tmp_path / "answer.py").write_text("mine")
-    assert "already holds answer.py" in refusal("export", trained, "--out", tmp_path)
+    for flags in ([], ["--overwrite"]):
+        message = refusal("export", trained, "--out", tmp_path, *flags)
+        assert "answer.py exists and is not part of an earlier export" in message
     assert "Cannot write" in refusal("export", trained, "--out", tmp_path / "answer.py")
     assert "not a run folder" in refusal("export", tmp_path, "--out", tmp_path / "out")
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    message = refusal("export", trained, "--out", tmp_path, "--overwrite")
-    assert "pip install onnx onnxruntime" in message
     assert contents(tmp_path) == {"answer.py": b"mine"}
+    export = ["export", trained, "--out", tmp_path / "out"]
+    iterqa(*export)
+    assert "already holds reader.json" in refusal(*export)
+    iterqa(*export, "--overwrite")
+    before = contents(tmp_path / "out")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert "pip install onnx onnxruntime" in refusal(*export, "--overwrite")
+    assert contents(tmp_path / "out") == before

@@ -126,12 +126,15 @@ def test_loading_leaves_the_random_state_alone(trained):
     assert torch.get_rng_state().equal(before)
 
 
-def test_answering_imports_no_command_line_plots_or_triton(trained):
+def test_answering_imports_no_command_line_plots_triton_or_jax(trained, tmp_path):
+    """JAX would reserve most of a GPU's memory. An empty module stands in for it."""
+    (tmp_path / "jax.py").touch()
     program = (
-        "import sys, iterqa_fast as iq; iq.load(sys.argv[1], device='cpu').answer('Who?', 'Ada'); "
-        "print('loaded:', sorted({'typer', 'matplotlib', 'triton'} & set(sys.modules)))"
+        "import sys; sys.path.append(sys.argv[2]); import iterqa_fast as iq; "
+        "reader = iq.load(sys.argv[1], device='cpu'); assert reader.search('Ada?', ['Ada']); "
+        "print('loaded:', sorted({'typer', 'matplotlib', 'triton', 'jax'} & set(sys.modules)))"
     )
-    with process("-c", program, trained) as child:
+    with process("-c", program, trained, tmp_path) as child:
         assert "loaded: []" in child.communicate(timeout=120)[0]
 
 

@@ -98,7 +98,7 @@ def test_a_reader_abstains_under_its_threshold(wary):
     first, second = wary.top_answers("", "in Lima", 2)
     assert (first, second.text) == (Answer("", 0, 0, pytest.approx(marker**2)), "Lima")
     assert wary.answer("", "") == Answer("", 0, 0, 0.0)
-    assert [answer.text for answer in wary.search("", ["Lima", "Oslo"])] == ["Oslo"]
+    assert [answer.text for answer in wary.search("Lima Oslo", ["Lima", "Oslo"])] == ["Oslo"]
     assert wary({"question": "", "context": "Lima"})["answer"] == ""
     assert wary("", "Lima", handle_impossible_answer=False)["answer"] == "Lima"
     wary.no_answer_threshold = 2.1

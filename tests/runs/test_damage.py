@@ -73,7 +73,6 @@ def test_a_changed_vocabulary(run, change):
 @pytest.mark.parametrize(
     "change",
     [
-        {"model": "bert"},
         {"model": []},
         {"model": "ensemble", "members": []},
         {"options": None},
@@ -81,8 +80,7 @@ def test_a_changed_vocabulary(run, change):
         {"options": {"hidden_size": 100_000}},
         {"options": {"hidden_size": 9}},
         {"settings": {"batch_size": 0}},
-        {"settings": {"colour": 1}},
-        {"tokenizer": "bpe"},
+        {"tokenizer": 5},
         {"max_answer_tokens": 0},
         {"no_answer": True},
         {"data": {"train": 5}},
@@ -96,6 +94,24 @@ def test_an_impossible_config(run, change):
     with pytest.raises(InputError, match=r"config\.json"):
         iq.load(run)
     assert "config.json" in refusal("train", "--resume", "--out", run)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model": "qanet"}, "model 'qanet'"),
+        ({"options": {"heads": 8}}, "option 'heads'"),
+        ({"settings": {"colour": 1}}, "setting 'colour'"),
+        ({"tokenizer": "bpe"}, "tokenizer 'bpe'"),
+    ],
+)
+def test_a_run_of_a_later_release_is_not_called_damaged(run, change, named):
+    config = read_json(run / "config.json")
+    member = config | change
+    for stored in (member, config | {"model": "ensemble", "members": [member]}):
+        (run / "config.json").write_text(json.dumps(stored))
+        with pytest.raises(InputError, match=f"config.json names the {named}, which this release"):
+            iq.load(run)
 
 
 def test_other_faults_of_a_folder(run, tmp_path):

@@ -192,8 +192,8 @@ def test_resuming_never_starts_again_over_the_best_weights(trained, tmp_path):
 def test_a_run_that_dies_right_after_its_first_best_weights_resumes(files, tmp_path, monkeypatch):
     run, write = tmp_path / "run", RunFolder.write
 
-    def write_then_die(folder, name, content):
-        write(folder, name, content)
+    def write_then_die(folder, name, content, **options):
+        write(folder, name, content, **options)
         if name == "best.safetensors":
             raise InputError("The process ends here.")
 

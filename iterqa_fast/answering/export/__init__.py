@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from iterqa_fast.answering.export.graph import to_onnx
 from iterqa_fast.answering.reader import Reader, load
 from iterqa_fast.data import tokenizer
 from iterqa_fast.errors import InputError
-from iterqa_fast.runs.outputs import check_output, write_output
+from iterqa_fast.runs.outputs import Kind, check_output, write_output
 
 MODEL = "model.onnx"
 WORD_IDS = "word_ids.json"
@@ -27,10 +28,20 @@ _MODULES = (
 _PACKAGE_PREFIX = re.compile(r"(?<=^from )iterqa_fast\.\w+\.", re.MULTILINE)
 
 
+def _is_of_an_export(path: Path) -> bool:
+    with suppress(OSError):
+        return b'"first_unknown_id"' in path.with_name(RULES).read_bytes()
+    return False
+
+
+_EXPORT = Kind("part of an earlier export", _is_of_an_export)
+
+
 def export(run: Path, out: Path, *, weights: str = "best", overwrite: bool = False) -> Path:
     """Writes the model of `run` and its companions into the folder `out`, and returns that."""
     sources = {Path(module).name: _standalone(module) for module in _MODULES}
-    paths = [check_output(out / name, [run]) for name in (MODEL, WORD_IDS, RULES, *sources)]
+    names = (RULES, MODEL, WORD_IDS, *sources)
+    paths = [check_output(out / name, _EXPORT, [run]) for name in names]
     out = paths[0].parent
     if not overwrite and (taken := [path.name for path in paths if os.path.lexists(path)]):
         raise InputError(
@@ -38,14 +49,15 @@ def export(run: Path, out: Path, *, weights: str = "best", overwrite: bool = Fal
             "another --out."
         )
     reader = load(run, device="cpu", weights=weights)
+    # The rules come first, because they are what marks the other files as an export's own.
     contents = {
+        RULES: (json.dumps(_rules(reader), indent=2) + "\n").encode(),
         MODEL: to_onnx(reader.model, len(reader.vectors.words)),
         WORD_IDS: json.dumps(reader.vectors.index).encode(),
-        RULES: (json.dumps(_rules(reader), indent=2) + "\n").encode(),
         **sources,
     }
     for name, content in contents.items():
-        write_output(out / name, content, [run])
+        write_output(out / name, content, _EXPORT, [run])
     return out
 
 

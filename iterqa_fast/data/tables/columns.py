@@ -67,7 +67,7 @@ def row_of_cells(
     texts = {name: cells[number] if number < len(cells) else "" for name, number in columns.items()}
     # A passage keeps its spaces, because answer_start counts them.
     row = {name: text if name == "context" else text.strip() for name, text in texts.items()}
-    if not any(row[name].strip() for name in needed):
+    if not any(row.get(name, "").strip() for name in (*needed, "context")):
         raise InputError(f"{place}: this row has nothing in {name_columns(needed)}. Delete it.")
     if row.get("id") == "":
         raise InputError(f"{place}: the id is empty. Fill it in, or delete the whole column.")

@@ -4,10 +4,9 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
-from iterqa_fast.data.files import FilePath, decode
+from iterqa_fast.data.files import FilePath, decode_or_guess
 from iterqa_fast.data.tables.columns import (
     MOST_TITLE_LINES,
     Table,
@@ -24,14 +23,6 @@ from iterqa_fast.errors import InputError
 _DELIMITERS = "\t,;|"
 _LONGEST_HEADER = 10_000
 _LONGEST_CELL = 2**31 - 1
-
-# What spreadsheets save as. With all of its encodings on offer, chardet misreads short tables.
-_ENCODINGS = (
-    "utf-8",
-    "mac-roman",
-    "gb18030",
-    *(f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1259))),
-)
 
 _QUOTING_ADVICE = 'put such a cell in "quotes", and double those inside.'
 
@@ -51,7 +42,7 @@ class _Record(NamedTuple):
 
 def read(content: bytes, path: FilePath, needed: Sequence[str]) -> Table:
     """The rows under the first line that names the `needed` columns."""
-    text, notices = _decode(content, path)
+    text, notices = decode_or_guess(content, path)
     lines = io.StringIO(text, newline="").readlines()
     header = _find_header(lines, path, needed)
     columns = column_numbers(header.cells, path)
@@ -77,23 +68,6 @@ def read(content: bytes, path: FilePath, needed: Sequence[str]) -> Table:
         )
     rows = [(place, row_of_cells(cells, columns, needed, place)) for place, cells, _ in records]
     return Table(rows, notices)
-
-
-def _decode(content: bytes, path: FilePath) -> tuple[str, list[str]]:
-    """The text and, if its encoding had to be guessed, a notice by which to check the guess."""
-    with suppress(InputError):
-        return decode(content, path), []
-    try:
-        import chardet
-    except ImportError as error:
-        raise InputError(f"{path} is not UTF-8. Save it so, or pip install chardet") from error
-    guess = chardet.detect(content, max_bytes=len(content), include_encodings=_ENCODINGS)
-    text = decode(content, path, guess["encoding"])
-    sample = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", text)
-    return text, [
-        f"It is not UTF-8, and was read as {guess['encoding']}. If it does not say "
-        f"{sample[0] if sample else text[:20]!r}, save it as CSV UTF-8."
-    ]
 
 
 def _find_header(lines: list[str], path: FilePath, needed: Sequence[str]) -> _Header:
