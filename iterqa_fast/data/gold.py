@@ -15,14 +15,16 @@ from iterqa_fast.errors import InputError
 TEXT_KEYS = ("answers", "answer", "answer_text", "answers.text")
 START_KEYS = ("answer_start", "answers.answer_start", "answers.start")
 _INNER_START_KEYS = ("answer_start", "start", "start_offset")
+_NO_NUMBER = ("", "nan", "na", "n/a", "#n/a", "none", "null")
 
 _ANSWER_LIKE = re.compile(r"(?<!plausible_)(?<!detected_)(?<!has_)answers?[\W_]*(text|\d+)?\W*$")
 
 _LIST_START = re.compile(
-    r"""[\[({]\s*["']|\[\s*(?:\{|np\.|(?:nan|NaN|None|null)?\s*\]$|[\d\s,.-]+\]$)|array\(\["""
+    r"""[\[({]\s*["']|\[\s*+(?:\{|np\.|(?:nan|NaN|None|null)?\s*\]$|[\d\s,.-]+\]$)|array\(\["""
 )
+# A string needs no closing quote here, or each later quote would start another search for one.
 _PIECE = re.compile(
-    r"""(?P<value>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d[\d.e+]*|None\b|nan\b)"""
+    r"""(?P<value>'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|-?\d[\d.e+]*|None\b|nan\b)"""
     r"|(?P<numpy>\s+|,\s*dtype=[^)]*|(?:array|np\.\w+)(?=\())|.",
     re.DOTALL,
 )
@@ -57,7 +59,7 @@ def is_empty(value: Any) -> bool:
 
 def offset(value: Any, place: str) -> int:
     """`value` as a whole number, and -1 if it is empty."""
-    if is_empty(value):
+    if is_empty(value) or str(value).strip().lower() in _NO_NUMBER:
         return -1
     # A column with empty cells is often written as floats.
     with suppress(TypeError, ValueError, OverflowError):

@@ -59,6 +59,7 @@ def with_question(fields):
             {"answers.text": "['six hours' 'six hours']", "answers.answer_start": "[56 14]"},
             [SECOND, FIRST],
         ),
+        ({"answer": " six hours ", "answer_start": "NA"}, [FIRST]),
         ({"answer": "[1]"}, [("[1]", 24)]),
         ({"answer": "[2] or more"}, [("[2] or more", -1)]),
     ],
@@ -96,6 +97,10 @@ def test_a_column_that_may_hold_the_missing_answers_is_named(tmp_path, write, ke
     assert read_examples(save(tmp_path, write([answered])))[1] == []
 
 
-@pytest.mark.parametrize("cell", ["['six' 'hours' ... 'Ada']", "['six hours", "{'a': 'six hours'}"])
+@pytest.mark.parametrize(
+    "cell",
+    ["['six' 'hours' ... 'Ada']", "['six hours", "{'a': 'six hours'}", "['" + "\\'" * 200_000],
+    ids=lambda cell: cell[:20],
+)
 def test_a_list_that_is_not_whole_is_refused(tmp_path, cell):
     assert "line 2" in message_for(save(tmp_path, as_csv([with_question({"answers": cell})])))

@@ -202,6 +202,7 @@ def test_a_bad_workbook_names_its_cause(tmp_path, monkeypatch):
         (workbook(rows, rows), "the sheets ['s0', 's1']"),
         (workbook(rows[1:]), "no visible sheet"),
         (workbook([*rows, rows[1]]), "sheet 's0', row 5: the id '1'"),
+        (workbook([*rows, *[[]] * 5000, {4000: 1}]), "5,005 rows"),
         (workbook(rows)[:-40], "cut off"),
         (zipped({"word/document.xml": "<a/>"}), "another kind of file"),
     ]:
@@ -238,6 +239,7 @@ def test_parquet_gives_the_same_examples(tmp_path):
         ("answers", ['{"text": ["Ada"], "answer_start": [0]}', "['London', 'Ada']"]),
         ("answer_start", [0.0, math.nan]),
         ("id", [UUID(int=1), UUID(int=2)]),
+        ("title", [" Ada ", None]),
         ("question", [b"Who?", "Caf\u00e9?".encode()]),
     ],
 )

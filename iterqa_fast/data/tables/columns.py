@@ -64,10 +64,17 @@ def row_of_cells(
     cells: Sequence[str], columns: dict[str, int], needed: Sequence[str], place: str
 ) -> Row:
     """Cells that are missing at the row's end count as empty."""
-    texts = {name: cells[number] if number < len(cells) else "" for name, number in columns.items()}
-    # A passage keeps its spaces, because answer_start counts them.
-    row = {name: text if name == "context" else text.strip() for name, text in texts.items()}
-    if not any(row.get(name, "").strip() for name in (*needed, "context")):
+    row = {name: cells[number] if number < len(cells) else "" for name, number in columns.items()}
+    return tidied(row, needed, place)
+
+
+def tidied(row: Row, needed: Sequence[str], place: str) -> Row:
+    """`row` without spaces around its texts. A passage keeps them, as answer_start counts them."""
+    row = {
+        name: value.strip() if isinstance(value, str) and name != "context" else value
+        for name, value in row.items()
+    }
+    if not any(str(row.get(name, "")).strip() for name in (*needed, "context")):
         raise InputError(f"{place}: this row has nothing in {name_columns(needed)}. Delete it.")
     if row.get("id") == "":
         raise InputError(f"{place}: the id is empty. Fill it in, or delete the whole column.")

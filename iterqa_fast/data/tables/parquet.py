@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from iterqa_fast.data.files import FilePath, check_expansion, decode
-from iterqa_fast.data.tables.columns import Row, Table, column_numbers, is_header, name_columns
+from iterqa_fast.data.tables.columns import (
+    Row,
+    Table,
+    column_numbers,
+    is_header,
+    name_columns,
+    tidied,
+)
 from iterqa_fast.errors import InputError
 
 MARK = b"PAR1"
@@ -19,8 +26,8 @@ def read(content: bytes, path: FilePath, needed: Sequence[str]) -> Table:
     for number, typed in enumerate(_typed_rows(content, path, needed), start=1):
         place = f"{path}, row {number}"
         row = {name: _as_in_json(value, place) for name, value in typed.items()}
-        if any(row.values()):
-            rows.append((place, row))
+        if any(str(value).strip() for value in row.values() if value):
+            rows.append((place, tidied(row, needed, place)))
     return Table(rows)
 
 
@@ -53,9 +60,9 @@ def _typed_rows(content: bytes, path: FilePath, needed: Sequence[str]) -> list[R
 
 
 def _as_in_json(value: Any, place: str) -> Any:
-    """NaN is an empty cell. Dates, decimals, UUIDs and unmarked strings become text."""
+    """Null and NaN are empty cells. Dates, decimals, UUIDs and bytes become text."""
     if isinstance(value, bytes):
         return decode(value, place)
-    if isinstance(value, float):
-        return None if math.isnan(value) else value
-    return value if isinstance(value, int | str | list | dict | None) else str(value)
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    return value if isinstance(value, int | float | str | list | dict) else str(value)

@@ -20,6 +20,9 @@ from iterqa_fast.errors import InputError
 _ZIP_MARK, _XLS_MARK = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 MARKS = (_ZIP_MARK, _XLS_MARK)
 
+# A sheet is read as a rectangle, which one stray cell can make huge.
+_MOST_CELLS = 20_000_000
+
 _Range = tuple[tuple[int, int], tuple[int, int]]  # the first and the last cell's row and column
 
 
@@ -56,9 +59,19 @@ def _sheets_with_header(content: bytes, path: FilePath, needed: Sequence[str]) -
         top = sheet.to_python(skip_empty_area=False, nrows=MOST_TITLE_LINES)
         for number, cells in enumerate(top, start=1):
             if is_header([_as_text(cell) for cell in cells], needed):
+                _check_size(sheet, path)
                 sheets.append(_Sheet(sheet.name, _texts(sheet, merged), number))
                 break
     return sheets
+
+
+def _check_size(sheet: Any, path: FilePath) -> None:
+    height, width = (last + 1 for last in sheet.end)
+    if height * width > _MOST_CELLS:
+        raise InputError(
+            f"{path}: the sheet {sheet.name!r} spans {height:,} rows and {width:,} columns, and "
+            f"the limit is {_MOST_CELLS:,} cells. Delete its stray cells, or save it as CSV UTF-8."
+        )
 
 
 def _visible_sheets(content: bytes, path: FilePath) -> Iterator[tuple[Any, list[_Range]]]:
