@@ -25,11 +25,15 @@ def features(pair: Pair, ids: Tensor, spellings: Tensor | None, *, words: bool) 
     p_keys, q_keys = pair.split(torch.stack(keys, 1))
     p_keys, q_keys = pair.at_p.scatter(p_keys.T, -1), pair.at_q.scatter(q_keys.T, -2)
     same = q_keys.unsqueeze(3) == p_keys.unsqueeze(2)  # [K, B, N, M], and false at padding
-    found = pair.gather(same.any(2).permute(1, 2, 0), same.any(3).permute(1, 2, 0)).float()
-    if not words:
-        return [found]
-    occurs, counts = found[:, :1], pair.gather(*_passage_counts(same[0].float()))
-    return [occurs, occurs / counts.clamp(min=1), found[:, 1:]]
+    columns = []
+    if words:
+        counts = pair.gather(*_passage_counts(same[0].float()))
+        occurs = counts.clamp(max=1)
+        columns += [occurs, occurs / counts.clamp(min=1)]
+    if spellings is not None:
+        spelt = same[-SPELLING_MATCHES:]
+        columns.append(pair.gather(*(spelt.any(dim).permute(1, 2, 0) for dim in (2, 3))).float())
+    return columns
 
 
 def _passage_counts(same: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,6 +51,6 @@ def _spelling_keys(ids: Tensor, spellings: Tensor) -> list[Tensor]:
     stems = (letters.add(capitals, alpha=ord("a") - ord("A")) * places).cumsum(1)
     word = (ids[:, None] + 1) * 256**_LONG_STEM  # above every stem
     # A token without letters, such as the marker, has its word for a stem.
-    stems = stems + (letters[:, :1] == 0) * word
+    stems = stems.addcmul(letters[:, :1] == 0, word)
     as_written = (capitals * places).sum(1) + word[:, 0]
     return [as_written, stems[:, _LONG_STEM - 1], stems[:, _SHORT_STEM - 1]]
