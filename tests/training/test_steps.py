@@ -240,6 +240,25 @@ def test_a_static_step_reads_no_value_on_the_host_and_uses_no_atomics(name, monk
         take_step.totals.tolist()
 
 
+@pytest.mark.filterwarnings("ignore:.*falls back")
+@pytest.mark.parametrize(("lengths_on", "uploads"), [("meta", 0), ("cpu", 2)])
+def test_only_lengths_on_the_device_spare_the_upload_that_no_graph_can_hold(lengths_on, uploads):
+    model = models.build("iterative", torch.zeros(5, 3), hidden_size=2).to("meta")
+    ids, lengths = torch.ones(2, 2, device="meta").long(), torch.tensor([2, 1], device=lengths_on)
+    found = []
+
+    class Uploads(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+            result = operator(*args, **(kwargs or {}))
+            if operator is torch.ops.aten._to_copy.default and args[0].device != result.device:
+                found.append(result)
+            return result
+
+    with Uploads():
+        model(ids, lengths, ids, lengths)
+    assert len(found) == uploads
+
+
 class Rehearsing(StaticStep):
     """Warms up as a capture does: alone before each step, and among ranks at different steps."""
 
