@@ -26,7 +26,7 @@ from iterqa_fast.data.vectors import WordVectors, read_vectors
 from iterqa_fast.writing import DRAFTS, replacing
 
 # Raise this when the tokeniser, a reader or an entry's layout changes.
-_FORMAT = 4
+_FORMAT = 5
 _HASHED_BYTES = 64 << 20
 _KEPT_ENTRIES = 12
 
