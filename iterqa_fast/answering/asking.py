@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from iterqa_fast.answering.decoding import MAX_CHARACTERS
+from iterqa_fast.answering.prediction_files import has_our_header
 from iterqa_fast.answering.search import DocumentAnswer
 from iterqa_fast.answering.spans import Answer
 from iterqa_fast.console import Terminal
@@ -29,6 +30,8 @@ def read_documents(files: list[str], terminal: Terminal) -> list[str]:
         for file in files:
             try:
                 text, notices = read_document(file)
+                if has_our_header(text):  # It would match its own questions best.
+                    raise InputError(f"{file} holds earlier answers.")
             except LimitError:
                 raise
             except InputError as error:

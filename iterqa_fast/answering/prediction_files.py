@@ -26,6 +26,7 @@ COLUMNS = ("id", "question", "answer", "score", "start", "end")
 SEARCH_COLUMNS = (*COLUMNS, "file")
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_LONGEST_HEADER = 1000
 _UNWRITTEN = {".xlsx", ".xls", ".ods", ".parquet"}
 # A spreadsheet would run such a cell as a formula, unless an apostrophe comes first.
 _FORMULA = re.compile(r"'*\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -93,6 +94,12 @@ def _from_json(content: bytes, path: FilePath) -> dict[str, str]:
     return predictions
 
 
+def has_our_header(text: str) -> bool:
+    """Whether `text` begins as a table of predictions does, with any delimiter."""
+    names = re.findall(r'[^\s",;\ufeff]+', text[:_LONGEST_HEADER].partition("\n")[0])
+    return tuple(names) in (COLUMNS, SEARCH_COLUMNS)
+
+
 def predictions_kind(ids: Collection[str]) -> Kind:
     """The files that predictions for the questions `ids` may replace.
 
@@ -102,10 +109,9 @@ def predictions_kind(ids: Collection[str]) -> Kind:
 
     def includes(path: Path) -> bool:
         with suppress(InputError), open_binary(path) as stream:
-            first = stream.readline(1000)
+            first = stream.readline(_LONGEST_HEADER)
             if not begins_as_json(first):
-                names = tuple(re.findall(r'[^\s",;\ufeff]+', first.decode(errors="replace")))
-                return names in (COLUMNS, SEARCH_COLUMNS)
+                return has_our_header(first.decode(errors="replace"))
             content = first + stream.read()
             answers = _from_json(content, path)
             return not answers or content == _as_json(answers) or not answers.keys().isdisjoint(ids)

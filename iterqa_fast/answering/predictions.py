@@ -110,7 +110,7 @@ def _row(example: Example, answer: Answer, files: list[str]) -> dict[str, Any]:
         "id": example.id,
         "question": example.question,
         "answer": answer.text,
-        "score": round(answer.score, 6),
+        "score": float(f"{answer.score:.6g}"),
         "start": answer.start,
         "end": answer.end,
         "file": files[answer.document] if isinstance(answer, DocumentAnswer) else "",

@@ -91,8 +91,7 @@ def _extract(extractor: Callable[[bytes, str], Iterable[str]], content: bytes, p
 def read_text(stream: IO[bytes], name: str, most_characters: int) -> tuple[str, list[str]]:
     """Plain text, with its line ends as they are, and any notice about its encoding."""
     head = stream.read(_HEAD_BYTES)
-    beginning = head.decode(json.detect_encoding(head), errors="replace")
-    if beginning.startswith(("%PDF-", "{\\rtf")) or "\0" in beginning:
+    if not _is_plain_text(head):
         raise InputError(f"{name} is not plain text, and its name has no .html, .pdf or .docx.")
     most_bytes = _MOST_BYTES_A_CHARACTER * most_characters
     content = head + stream.read(most_bytes)
@@ -101,6 +100,14 @@ def read_text(stream: IO[bytes], name: str, most_characters: int) -> tuple[str, 
         if len(text) <= most_characters:
             return text, notices
     raise _too_long(name, most_characters)
+
+
+def _is_plain_text(head: bytes) -> bool:
+    """Text may have a stray zero byte, or be in an old encoding. A binary file has much of both."""
+    text = head.decode(json.detect_encoding(head), errors="replace")
+    zeros = text.count("\0")
+    is_binary = zeros and zeros + text.count("\ufffd") > len(text) / 5
+    return not (is_binary or text.startswith(("%PDF-", "{\\rtf")))
 
 
 def _too_long(name: str, most_characters: int) -> LimitError:

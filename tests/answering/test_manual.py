@@ -70,7 +70,9 @@ def with_files(files, tmp_path, monkeypatch):
         with open(name, "w", newline="") as file:
             rows = [(e.question, e.context, e.answers[0][0]) for e in examples]
             csv.writer(file).writerows([("question", "context", "answer"), *rows])
-    for name in "notes.txt", "letter.txt", "pump.txt", "valve.txt":
+    Path("questions.csv").write_text("question\nWho wrote it?\n")
+    Path("manuals").mkdir()
+    for name in "notes.txt", "letter.txt", "pump.txt", "valve.txt", "manuals/pump.txt":
         Path(name).write_text("Ada wrote it. The filter is changed every 300 hours.")
 
 
@@ -96,6 +98,7 @@ def test_the_tokens_are_as_shown():
 def test_the_way_from_a_spreadsheet_to_a_search():
     follow("own-data.md")
     assert Path("predictions.json").exists()
+    assert "manuals/pump.txt" in Path("answers.csv").read_text(encoding="utf-8")
 
 
 @pytest.mark.slow

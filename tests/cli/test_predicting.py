@@ -121,8 +121,7 @@ def test_predict_answers_a_table_from_a_folder(trained, folder, monkeypatch):
         assert float(row["score"]) == pytest.approx(best.score, abs=1e-5)
     scores = json.loads(iterqa("evaluate", "docs/questions.csv", "docs/answers.csv"))
     assert (scores["questions"], scores["missing"]) == (5, 0)
-    (folder / "answers.csv").unlink()
-    iterqa(*predict, "p.json")
+    assert "answers.csv holds earlier answers" in attempt(*predict, "p.json").err
     assert read_json(folder.parent / "p.json") == {row["id"]: row["answer"] for row in table}
 
 

@@ -34,6 +34,7 @@ def read(folder, name, content):
         ("a.pdf", pdf(["An ob-\nservatory."], ["Two"]), "An ob-\nservatory.\fTwo\f"),
         ("columns.pdf", pdf(["Ada lives\nin Oslo.", "Chen\nplays."]), None),
         ("a.docx", docx("Zoë &amp; &lt;Ada&gt;", "in\nOslo"), "Zoë & <Ada>\n\nin\nOslo"),
+        ("export.txt", b"Ada lives\0", "Ada lives\0"),
         ("notes.v1", b" <b>Ada</b>\r\n", " <b>Ada</b>\r\n"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 12 else "",

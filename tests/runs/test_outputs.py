@@ -90,6 +90,13 @@ def test_an_output_behind_a_link_is_replaced_whole_and_keeps_its_mode(tmp_path, 
     assert (link.is_symlink(), mode(file)) == (True, kept)
 
 
+def test_a_read_only_file_is_not_replaced(tmp_path, monkeypatch):
+    file = write_output(tmp_path / "file", b"first", ANY)
+    monkeypatch.setattr(os, "access", lambda *_: False)  # No mode would stop root.
+    with pytest.raises(InputError, match="is read-only"):
+        write_output(file, b"second", ANY)
+
+
 def test_an_open_descriptor_is_written_to(tmp_path):
     with (tmp_path / "redirected").open("w+b") as stream:
         write_output(f"/dev/fd/{stream.fileno()}", b"Ada", ANY)
