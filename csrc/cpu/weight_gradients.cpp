@@ -1,12 +1,6 @@
-// The tokens are added a chunk at a time, in an order that saves products:
-//
-//   1. ordinary tokens;
-//   2. those whose x is zero, which need no product with it;
-//   3. faint ones, whose dz is far smaller than the rest, as it is some way into the padding.
-//
-// Those whose dz is zero are left out. So are the faint ones, if all their terms together are too
-// small to change a bit of any sum. Otherwise they are added, so a poor guess at which tokens are
-// faint costs only time. The order depends on the data alone, and not on the share of the slots.
+// The tokens are added a chunk at a time. Those whose dz is zero are left out, and those whose x is
+// zero come last, since they need no product with it. That order depends on the data alone, and
+// not on the share of the slots.
 
 #include "weight_gradients.h"
 
@@ -17,12 +11,6 @@ namespace {
 
 // Tokens per pass: a strip of [x, 1, h] this deep stays in L1.
 constexpr int64_t kChunk = 240;
-
-// Adding this share of a float leaves it as it is, with a factor of two to spare.
-constexpr float kUnfelt = 0x1p-26;
-
-// A faint dz against a large one. The margin is for the sums that happen to be nearly zero.
-constexpr float kFaint = kUnfelt * 0x1p-30;
 
 // The columns of [x, 1, h] that some gradient needs.
 struct Columns {
@@ -54,11 +42,6 @@ struct Terms : Factors {
   }
 };
 
-struct Sorted {
-  Terms clear, faint;
-  double bound;  // on what the faint ones add to any sum
-};
-
 struct Task {
   const WeightGradients& scratch;
   const Slots& slots;
@@ -66,55 +49,21 @@ struct Task {
   const Columns columns;
   const Rows& sums = scratch.sums;
 
-  // Judged by a sample of dz.
-  float faint_limit(const Rows& dz) const {
-    float top = 0;
-    for (int64_t n = 0; n < scratch.tokens; n += 16) {
-      top = largest(dz[n], std::min<int64_t>(kLine, slots.total), top);
-    }
-    return top * kFaint;
-  }
-
-  Sorted sorted(const Factors& from) const {
+  Terms sorted(const Factors& from) const {
     constexpr int64_t kAhead = 16;
-    const int64_t tokens = scratch.tokens, glance = std::min<int64_t>(kLanes, slots.total);
+    const int64_t tokens = scratch.tokens;
     int64_t *const order = scratch.order.as<int64_t>(), *const spare = order + tokens;
-    const float limit = faint_limit(from.dz);
-    int64_t with_x = 0, without_x = 0, faint = 0;
-    double bound = 0;
+    int64_t with_x = 0, without_x = 0;
     for (int64_t n = 0; n < tokens; ++n) {
       if (n + kAhead < tokens) prefetch(from.dz[n + kAhead]), prefetch(from.x[n + kAhead]);
-      const float *dz = from.dz[n], *x = from.x[n];
-      const float top = largest(dz, largest(dz, glance) <= limit ? slots.total : glance);
-      if (!(top <= limit)) {
-        (columns.x && is_zero(x, columns.x) ? spare[without_x++] : order[with_x++]) = n;
-      } else if (top != 0) {
-        spare[tokens - ++faint] = n;
-        bound += double{top} * largest(x, columns.x, largest(from.previous_h[n], columns.h, 1));
-      }
+      if (is_zero(from.dz[n], slots.total)) continue;
+      (columns.x && is_zero(from.x[n], columns.x) ? spare[without_x++] : order[with_x++]) = n;
     }
-    const int64_t clear = with_x + without_x;
+    const int64_t count = with_x + without_x;
     std::copy_n(spare, without_x, order + with_x);
-    std::reverse_copy(spare + tokens - faint, spare + tokens, order + clear);
-    for (int64_t n = 0; n < clear + faint; ++n) spare[n] = from.x.place(order[n]);
+    for (int64_t n = 0; n < count; ++n) spare[n] = from.x.place(order[n]);
     const Factors all{from.x.picked(spare), from.previous_h.picked(order), from.dz.picked(order)};
-    return {
-        {all, clear, with_x}, Terms{all, clear + faint, clear + faint}.part(clear, faint), bound};
-  }
-
-  // Whether adding so much might change a sum. It is true if that is NaN or infinite.
-  bool would_feel(double amount) const {
-    const float least = amount / kUnfelt;
-    IntVec small = {};
-    for (int64_t g = 0; g < share.count; ++g) {
-      const auto [left, right] = columns.needed_by(slots, share.first + g, 1);
-      const float* row = sums[g] + left;
-      for_vectors(
-          right - left, IQ_VECTOR_BODY(j, n) {
-            small |= ~(Vec(magnitude_bits(load(row + j, n))) > least) & (lane_numbers() < n);
-          });
-    }
-    return reduce_larger(small & 1)[0];
+    return {all, count, with_x};
   }
 
   void pack_inputs(const Terms& chunk) const {
@@ -161,8 +110,8 @@ struct Task {
     }
   }
 
-  // sums = so_far + the terms, where so_far is the sums or absent.
-  void add(const Terms& terms, Rows so_far) const {
+  void sum(const Terms& terms) const {
+    Rows so_far{};  // absent until the first chunk has written the sums
     Upcoming upcoming;
     int64_t first = 0;
     do {  // once even without tokens, to write zeros
@@ -202,9 +151,7 @@ void WeightGradients::fill(const IqRecurrenceWeights& d, const Factors& factors,
                            const Share& share) const {
   const Task task{*this, slots, share, Columns(d)};
   if (!task.columns.total || !share.count) return;
-  const auto [clear, faint, bound] = task.sorted(factors);
-  task.add(clear, {});
-  if (faint.count && task.would_feel(bound)) task.add(faint, sums);
+  task.sum(task.sorted(factors));
   task.hand_over(d);
 }
 

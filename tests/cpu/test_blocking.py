@@ -7,7 +7,7 @@ import iterqa_fast as iq
 from iterqa_kernels.cpu import library
 from tests.ops import test_attention as attention
 from tests.ops.test_recurrence import problem, run, run_training
-from tests.targets import TARGETS, assert_close, check, evaluate, reference
+from tests.targets import TARGETS, check
 
 CPU = next(target for target in TARGETS if target.id == "cpu")
 
@@ -54,40 +54,6 @@ def test_tokens_that_the_loss_does_not_read_have_gradients_like_any_other(cell, 
     inputs["x"][torch.rand(7, 70) < 0.3] = 0
     is_read = (torch.rand(7, 70, 1) < share) & (torch.arange(70)[:, None] < 30)
     check(CPU, cell, lambda **given: [run(**given)[0] * is_read], inputs)
-
-
-def with_faint_tokens(cell, ordinary, faint):
-    """The loss barely reads the last 280 of 560 tokens. Their first input is `faint`.
-
-    That input's weights are zero, so it changes nothing but their gradients.
-    """
-    inputs = problem([70] * 8, 70, inputs=21, hidden=13, state=False, cell=cell)
-    inputs["x"][:4, :, 0], inputs["x"][4:, :, 0] = ordinary, faint
-    inputs["w_ih0"][:, 0] = inputs["w_ih1"][:, 0] = 0
-    share = torch.tensor([1.0, 2.0**-70]).repeat_interleave(4)[:, None, None]
-    return lambda **given: [run(**given)[0] * share], inputs
-
-
-@pytest.mark.parametrize(("ordinary", "faint"), [(0, 1), (2.0**-70, 1), (1, 2.0**60)])
-def test_faint_tokens_count_where_a_sum_can_feel_them(cell, ordinary, faint):
-    function, inputs = with_faint_tokens(cell, ordinary, faint)
-    got = check(CPU, cell, function, inputs)
-    want = reference(function, inputs)
-    columns = [{"first": 2.0**70 * results["d w_ih0"][:, 0].double()} for results in (got, want)]
-    assert_close(*columns)
-
-
-@pytest.mark.parametrize("faint", [2.0**power for power in range(0, 60, 6)])
-def test_leaving_faint_tokens_out_changes_no_bit(cell, faint):
-    """With an input that is always zero, some sums are zero, so the tokens cannot be left out."""
-    function, inputs = with_faint_tokens(cell, 1, faint)
-    inputs["w_ih0"][:, 1] = inputs["w_ih1"][:, 1] = 0
-    with CPU.running(cell):
-        free = evaluate(function, inputs)
-        inputs["x"][..., 1] = 0
-        forced = evaluate(function, inputs)
-    free["d w_ih0"][:, 1] = free["d w_ih1"][:, 1] = 0
-    assert [name for name in free if not free[name].equal(forced[name])] == []
 
 
 @pytest.mark.parametrize("width", [1, 3, 4, 6, 16, 21])
