@@ -49,16 +49,32 @@ if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = "-mavx2 -mfma"
     INSTRUCTION_SETS["avx512"] = "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma"
 
+# An assembler may be older than its compiler, as on RHEL 9. A path that it lacks is left out.
+OPTIONAL_INSTRUCTIONS = {
+    "AVX_VNNI": "{vex} vpdpbusd %ymm0, %ymm1, %ymm2",
+    "BFLOAT16": "vdpbf16ps %zmm0, %zmm1, %zmm2",
+    "AMX": "tdpbusd %tmm0, %tmm1, %tmm2",
+}
+
 Objects = dict[str, tuple[Path, str]]  # object file -> source, flags
+
+
+def assembles(compiler: str, instruction: str) -> bool:
+    command = [*shlex.split(compiler), "-x", "c++", "-c", "-", "-o", os.devnull]
+    source = f'asm("{instruction}");'
+    done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
+    return done.returncode == 0
 
 
 def cpu_objects(compiler: str) -> Objects:
     """The entry points once, and every kernel once for each instruction set."""
     entry = SOURCES / "cpu" / "library.cpp"
-    objects = {"library.o": (entry, CPU_FLAGS)}
+    known = [name for name, line in OPTIONAL_INSTRUCTIONS.items() if assembles(compiler, line)]
+    common = " ".join([CPU_FLAGS, *(f"-DIQ_ASSEMBLES_{name}" for name in known)])
+    objects = {"library.o": (entry, common)}
     for isa, flags in INSTRUCTION_SETS.items():
         for source in sorted(set(SOURCES.glob("cpu/*.cpp")) - {entry}):
-            objects[f"{source.stem}.{isa}.o"] = (source, f"{CPU_FLAGS} {flags} -DIQ_ISA={isa}")
+            objects[f"{source.stem}.{isa}.o"] = (source, f"{common} {flags} -DIQ_ISA={isa}")
     return objects
 
 

@@ -1,22 +1,18 @@
 // Which instructions for narrow products the processor has, on top of its instruction set.
 //
 // `isa` is a set that it has: 1 for AVX2, 2 for AVX-512.
+// setup.py defines IQ_ASSEMBLES_* for the instructions that the assembler knows.
 #pragma once
 
 #ifdef __x86_64__
 #include <cpuid.h>
-// Tools that lack one of these headers cannot assemble its instructions either.
-#if __has_include(<avxvnniintrin.h>)
-#define IQ_ASSEMBLES_AVX_VNNI
 #endif
-#if __has_include(<avx512bf16intrin.h>)
-#define IQ_ASSEMBLES_BFLOAT16
+#ifndef __linux__
+#undef IQ_ASSEMBLES_AMX  // we know only how to ask Linux for it
 #endif
-#if defined(__linux__) && (__has_include(<amxtileintrin.h>) || __has_include(<amxintrin.h>))
+#ifdef IQ_ASSEMBLES_AMX
 #include <sys/syscall.h>
 #include <unistd.h>
-#define IQ_ASSEMBLES_AMX
-#endif
 #endif
 
 namespace iq {
