@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 import iterqa_fast as iq
-from iterqa_fast.ops._dispatch import backends, cells
+from iterqa_fast.ops import cells
+from iterqa_fast.ops._dispatch import backends
 
 from .harness import (
     BACKENDS,

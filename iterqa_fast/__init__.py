@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 from . import models, nn, ops
-from .nn.quantize import quantize
-from .nn.swap import accelerate, restore
-from .ops._dispatch.backends import use_backend
+from .nn import pickles as _pickles
+from .nn.accelerate.quantize import quantize
+from .nn.accelerate.swap import accelerate, restore
+from .ops._dispatch.context import use_backend
 
 if TYPE_CHECKING:
     from .answering import load
@@ -22,6 +23,8 @@ __all__ = [
     "train",
     "use_backend",
 ]
+
+_pickles.register_former_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -15,7 +15,7 @@ from rich.text import Text
 from iterqa_kernels import native
 from iterqa_kernels.cpu.library import instruction_set
 
-from .ops._dispatch import backends, precision, probes
+from .ops._dispatch import backends, context, precision, probes
 
 _TOLERANCE = 2e-5
 _TIMED = probes.Lengths([60 + 5 * b for b in range(32)], [6 + b // 3 for b in range(32)])
@@ -26,7 +26,7 @@ _SETTINGS = ("ITERQA_BACKEND", "ITERQA_CPU_ISA", "TRITON_INTERPRET", "CUDA_VISIB
 def _milliseconds(op: str, backend: str, device: torch.device) -> float:
     run_both = probes.both_passes(op, _TIMED, device, torch.float32)
     seconds: list[float] = []
-    with backends.use_backend(backend):
+    with context.use_backend(backend):
         while len(seconds) <= _MIN_CALLS or sum(seconds[1:]) < _TIMING_SECONDS:
             started = time.perf_counter()
             run_both()

@@ -7,14 +7,12 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
-from iterqa_fast.ops._dispatch import fused
 from tests.targets import TARGETS
 
 
 @pytest.fixture(autouse=True)
 def _fresh_start():
     torch.manual_seed(0)
-    fused.forget_plans()
 
 
 @pytest.fixture(params=[pytest.param(t, marks=t.marks, id=t.id) for t in TARGETS])

@@ -1,4 +1,5 @@
-// y = x / (1 - rate) where a hash of (seed, row, column) says so, and zero elsewhere.
+// y = x / (1 - rate) where a hash of (seed, row, column) says so, and x * 0 elsewhere, so that
+// a NaN stays one, as it does in torch.
 //
 // The mask is never stored, and depends on neither the threads nor the instruction set. A task
 // owns a block of rows.
@@ -35,20 +36,21 @@ IQ_INLINE Bits hash(Bits columns, uint64_t key) {
 }  // namespace
 
 void dropout_forward(const IqDropout& call) {
-  const int64_t seed = *row_of<const int64_t>(call.seed, 0);
-  const int64_t* owners = row_of<const int64_t>(call.owners, 0);
-  const uint32_t threshold = call.rate * 0x1p32;
-  const float scale = 1 / (1 - call.rate);
-  prefer_huge_pages({call.y});
-  parallel_for(call.context.threads, ceil_div(call.x.rows, kRows), [&](int64_t task, int) {
-    for (int64_t r = task * kRows; r < std::min(call.x.rows, (task + 1) * kRows); ++r) {
+  const int64_t seed = *row_of<const int64_t>(call.spec.seed, 0);
+  const int64_t* owners = row_of<const int64_t>(call.spec.owners, 0);
+  const uint32_t threshold = call.spec.rate * 0x1p32;
+  const float scale = 1 / (1 - call.spec.rate);
+  prefer_huge_pages({call.outputs.y});
+  parallel_for(call.context.threads, ceil_div(call.inputs.x.rows, kRows), [&](int64_t task, int) {
+    for (int64_t r = task * kRows; r < std::min(call.inputs.x.rows, (task + 1) * kRows); ++r) {
       const uint64_t key = row_key(seed, owners ? owners[r] : r);
-      const float* x = row_of(call.x, r);
-      float* y = row_of(call.y, r);
+      const float* x = row_of(call.inputs.x, r);
+      float* y = row_of(call.outputs.y, r);
       for_vectors(
-          call.x.cols, IQ_VECTOR_BODY(j, n) {
+          call.inputs.x.cols, IQ_VECTOR_BODY(j, n) {
             const Bits columns = Bits(lane_numbers()) + static_cast<uint32_t>(j);
-            store(y + j, hash(columns, key) >= threshold ? load(x + j, n) * scale : Vec{}, n);
+            store(y + j, load(x + j, n) * (hash(columns, key) >= threshold ? splat(scale) : Vec{}),
+                  n);
           });
     }
   });

@@ -140,10 +140,24 @@ struct IqBestSpans {
   IqBestSpansOutputs outputs;
 };
 
+struct IqDropoutSpec {
+  double rate;
+  IqTensor seed, owners;
+};
+
+struct IqDropoutInputs {
+  IqTensor x;
+};
+
+struct IqDropoutOutputs {
+  IqTensor y;
+};
+
 struct IqDropout {  // CPU only
   IqContext context;
-  double rate;
-  IqTensor seed, owners, x, y;
+  IqDropoutSpec spec;
+  IqDropoutInputs inputs;
+  IqDropoutOutputs outputs;
 };
 
 // An entry point takes a pointer to one struct, and returns null or the reason for its failure.

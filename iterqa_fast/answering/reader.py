@@ -21,7 +21,7 @@ from iterqa_fast.data import Corpus, Example, WordVectors
 from iterqa_fast.errors import InputError
 from iterqa_fast.models.ensemble import Ensemble
 from iterqa_fast.models.reader import reads_spellings
-from iterqa_fast.nn.quantize import quantize as quantize_layers
+from iterqa_fast.nn.accelerate.quantize import quantize as quantize_layers
 from iterqa_fast.runs.folder import RunFolder
 from iterqa_fast.runs.layout import CONFIG, ENSEMBLE, TRAINER_PREFIX
 

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from ..nn import BiLSTM
-from ..ops._dispatch.ragged import Ragged
+from ..ops.layout import Ragged
 from .config import Config
 from .reader import Maps, SpanModel, attend_and_join
 

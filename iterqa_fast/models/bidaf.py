@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..nn import BiDAFAttention, BiLSTM
-from ..ops._dispatch.ragged import Ragged
+from ..ops.layout import Ragged
 from .config import Config
 from .reader import Maps, SpanModel
 

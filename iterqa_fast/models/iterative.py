@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..nn import BiLSTM
-from ..ops._dispatch.ragged import Ragged
+from ..ops.layout import Ragged
 from .config import Config
 from .pointer import Pointer
 from .reader import Maps, SpanModel, attend_and_join

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..nn import BiLSTM
-from ..ops._dispatch.layout import Layout
-from ..ops._dispatch.ragged import Ragged
 from ..ops.attention import attention_rows, weights_of_rows
+from ..ops.layout import Layout, Ragged
 from .config import Config
 from .pair import Pair
 from .pointer import Pointer

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..nn import BiLSTM, MatchLSTM
-from ..ops._dispatch.ragged import Ragged
+from ..ops.layout import Ragged
 from .config import Config
 from .pointer import Pointer
 from .reader import Maps, SpanModel

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..ops._dispatch.layout import Layout
-from ..ops._dispatch.ragged import Ragged
 from ..ops.attention import attention_rows
 from ..ops.dropout import dropout_rows
 from ..ops.embed import Texts
+from ..ops.layout import Layout, Ragged
 
 
 class Pair:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..ops._dispatch.layout import Layout
+from ..ops.layout import Layout
 from ..ops.pooling import pool_rows, score_rows
 
 

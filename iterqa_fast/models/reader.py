@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from ..ops._dispatch import compat
 from ..ops._dispatch.checks import Integers, check_tensor, counted_lengths
-from ..ops._dispatch.ragged import Ragged
 from ..ops.attention import attention_rows, weights_of_rows
 from ..ops.dropout import dropout_rows
 from ..ops.embed import Texts, embed
+from ..ops.layout import Ragged
 from . import matches
 from .config import Config
 from .pair import Pair

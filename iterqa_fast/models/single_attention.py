@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from ..ops._dispatch.ragged import Ragged
+from ..ops.layout import Ragged
 from .iterative import PaperConfig, paper_bilstm, question_twin
 from .reader import Maps, SpanModel, attend_and_join
 

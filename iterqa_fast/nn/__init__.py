@@ -2,9 +2,8 @@
 
 from .attention import BiDAFAttention, CoAttention
 from .dropout import Dropout
-from .gru import GRU, BiGRU
-from .lstm import LSTM, BiLSTM
 from .match_lstm import MatchLSTM
+from .rnn import GRU, LSTM, BiGRU, BiLSTM
 
 __all__ = [
     "GRU",

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from ..ops._dispatch.checks import check_finite, check_positive, check_probability, check_tensor
-from ..ops._dispatch.layout import Layout, grid
 from ..ops.attention import (
     attention,
     attention_rows,
@@ -14,6 +13,7 @@ from ..ops.attention import (
     padded_layouts,
     weights_of_rows,
 )
+from ..ops.layout import Layout, grid
 from ..reference.masking import zero_padding
 
 Variant = Literal["original", "context-product", "coattention"]

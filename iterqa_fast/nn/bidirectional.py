@@ -5,32 +5,24 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from ..ops._dispatch import compat
-from ..ops._dispatch.cells import Cell
 from ..ops._dispatch.checks import (
     Integers,
     check_positive,
     check_probability,
-    check_text,
+    check_tensor,
     foldable,
 )
-from ..ops._dispatch.layout import Layout, padded
+from ..ops.cells import Cell
 from ..ops.dropout import dropout_rows
+from ..ops.layout import Layout, padded
 from ..ops.recurrence import recurrence
 
 _KINDS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
-def _spelt_out(layer: int) -> list[list[str]]:
-    return [[f"{kind}_l{layer}{suffix}" for kind in _KINDS] for suffix in ("", "_reverse")]
-
-
-_FIRST_NAMES = [_spelt_out(layer) for layer in range(4)]
-
-
 def weight_names(layer: int) -> list[list[str]]:
     """Those of each direction's parameters."""
-    return _FIRST_NAMES[layer] if layer < len(_FIRST_NAMES) else _spelt_out(layer)
+    return [[f"{kind}_l{layer}{suffix}" for kind in _KINDS] for suffix in ("", "_reverse")]
 
 
 class Bidirectional(nn.Module):
@@ -62,19 +54,19 @@ class Bidirectional(nn.Module):
 
     def forward(self, x: Tensor, lengths: Integers | None = None) -> Tensor:
         """x [B, T, I], lengths [B] -> [B, T, 2H], zero at padding."""
-        check_text("x", x, ("B", "T", "I"))
+        check_tensor("x", x, ("B", "T", "I"))
         return self.on_rows(foldable(x), padded("lengths", lengths, x))
 
     def on_rows(self, x: Tensor, layout: Layout) -> Tensor:
         """[..., I] -> [..., 2H] in any layout. Internal: the models' way in."""
         for layer in range(self.num_layers):
             if layer and self.training:
-                x = dropout_rows(x.flatten(0, -2), self.dropout).view(x.shape)
+                x = dropout_rows(x, self.dropout)
             x = self._layer(layer, x, layout)
         return x
 
     def _layer(self, layer: int, x: Tensor, layout: Layout) -> Tensor:
-        weights = compat.attributes(self, weight_names(layer))
+        weights = [[getattr(self, name) for name in names] for names in weight_names(layer)]
         return recurrence(self._cell, x, layout, weights, final_states=False)[0]
 
     def extra_repr(self) -> str:

@@ -5,14 +5,13 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from ..ops._dispatch.cells import Cell
 from ..ops._dispatch.checks import check_tensor
-from ..ops._dispatch.layout import Layout
+from ..ops.cells import Cell
 from ..ops.int8_recurrence import Int8Layer, int8_recurrence
+from ..ops.layout import Layout
 from ..reference.recurrence import State
-from .drop_in import DropIn
-from .gru import GRU, BiGRU
-from .lstm import LSTM, BiLSTM
+from .drop_in import DropIn, Layer
+from .rnn import GRU, LSTM, BiGRU, BiLSTM
 
 SIZES = "int8_sizes"
 
@@ -67,13 +66,13 @@ class Int8(nn.Module):
 class _Int8DropIn(Int8, DropIn):
     _has_stock_weights = False
 
-    def _fused(
-        self, x: Tensor, at: Layout, initial: State | None, *, dense: bool
-    ) -> tuple[Tensor, State]:
+    def _prepared(
+        self, x: Tensor, at: Layout, initial: State | None, dense: bool
+    ) -> tuple[str, Layer]:
         def layer(k: int, x: Tensor, state: Any) -> Any:  # the compiler cannot evaluate `State`
             return int8_recurrence(self._packed(k, 1 + self.bidirectional, x), x, at, state)
 
-        return self._stacked(layer, x, initial)
+        return "int8", layer
 
     def flatten_parameters(self) -> None:
         """There are none, but models call this before every pass."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops._dispatch.checks import Integers, check_positive
-from ..ops._dispatch.layout import Layout
+from ..ops.layout import Layout
 from ..ops.match_lstm import match_lstm, match_lstm_rows
 
 

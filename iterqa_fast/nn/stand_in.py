@@ -6,8 +6,6 @@ from typing import Any
 
 from torch import fx, nn
 
-from . import takeover
-
 
 class _StandInType(ABCMeta):
     """Makes a class that names the one it `stands_for` hash and compare equal to that one.
@@ -46,8 +44,6 @@ class StandIn(nn.Module, metaclass=_StandInType):
         if tracer := _tracer_of((*args, *kwargs.values())):
             # FX keeps a layer whole only if it is from torch.nn, and cannot see through this one.
             return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
-        if takeover.is_watching():
-            return takeover.unwatched(super().__call__, args, kwargs)
         return super().__call__(*args, **kwargs)
 
 

@@ -1,6 +1,7 @@
 """The fused ops as functions. Masks are True, or non-zero, where a token is real."""
 
-from ._dispatch.backends import FallbackWarning, record_backends
+from ._dispatch.backends import FallbackWarning
+from ._dispatch.context import record_backends
 from .attention import attend, attention, attention_weights, coattention
 from .dropout import dropout
 from .match_lstm import match_lstm

@@ -1,42 +1,35 @@
 """One attention primitive, and co-attention and its one-direction form on top of it."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from iterqa_kernels.contract import (
-    AttentionInputs,
-    AttentionOutputs,
-    AttentionSaved,
-    AttentionSpec,
-    Layout,
-)
+from iterqa_kernels.contract import AttentionCall, AttentionInputs, AttentionSpec, Layout
 
 from ..reference import attention as reference
-from ._dispatch import backends, gate
+from ._dispatch import backends, context, gate, probes
 from ._dispatch.checks import (
     cast,
     check_finite,
     check_tensor,
-    check_texts,
     compute_dtype,
     foldable,
     kernel_operands,
 )
-from ._dispatch.fused import FusedOp
-from ._dispatch.layout import Padder, masked
-from ._dispatch.passes import Forms, Parts, Passes
+from ._dispatch.op import Op, Signature
+from .layout import Padder, masked
 
 
-def _forms(backend: str, spec: AttentionSpec, inputs: AttentionInputs, save: bool) -> Forms:
+def _signature(backend: str, spec: AttentionSpec, inputs: AttentionInputs, save: bool) -> Signature:
     p, q, p_values, q_values, p_bias, q_bias = inputs
     (*p_outer, width), q_outer, dtype = p.shape, q.shape[:-1], p.dtype
     p_rows, q_rows, joined = math.prod(p_outer), math.prod(q_outer), width if spec.join else 0
     p_width = width if p_values is None else p_values.shape[-1]
     q_width = width if q_values is None else q_values.shape[-1]
-    return Forms(
+    return Signature(
         inputs=(
             ((*p_outer, width), dtype),
             ((*q_outer, width), dtype),
@@ -56,15 +49,6 @@ def _forms(backend: str, spec: AttentionSpec, inputs: AttentionInputs, save: boo
             ((p_rows,), torch.int32) if save and spec.row_max else None,
         ),
     )
-
-
-def _admit_spec(spec: AttentionSpec, inputs: AttentionInputs) -> AttentionSpec:
-    gate.admit_texts(spec, inputs, "mask")
-    return spec
-
-
-def _sizes(spec: AttentionSpec, inputs: AttentionInputs) -> tuple[int]:
-    return (max([x.shape[-1] for x in inputs[:4] if x is not None]),)
 
 
 def _padded(
@@ -97,17 +81,19 @@ def _reference(
     )
 
 
-_PARTS = Parts(AttentionSpec, AttentionInputs, AttentionOutputs, AttentionSaved)
-_fused = FusedOp(
-    Passes(
-        "attention",
-        _PARTS,
-        _forms,
-        _admit_spec,
-        _reference,
-        backward_reads_outputs=True,
-        sizes=_sizes,
-    )
+def _probe(batch: probes.Batch) -> probes.Problem:
+    size, m, n = batch.sizes
+    texts = batch.random(0.5, (size, m, probes.WIDTH), (size, n, probes.WIDTH))
+    function = partial(coattention, p_mask=batch.p_mask, q_mask=batch.q_mask)
+    return probes.Problem(function, texts, (probes.WIDTH,))
+
+
+def _admit(spec: AttentionSpec, inputs: AttentionInputs) -> None:
+    gate.admit_texts(spec, inputs, "mask")
+
+
+_op = Op(
+    "attention", AttentionCall, _signature, _admit, _probe, _reference, backward_reads_outputs=True
 )
 
 
@@ -130,20 +116,17 @@ def attention_rows(
 
     A side's matrices are [R, ...], or for a grid [B, T, ...]. Biases and maxima are always [R].
     """
-    options = (float(scale), bool(both), bool(row_max), join)
-    matrices = (p, q, p_values if both else None, q_values)
-    if outputs := _fused.shortcut((*p_layout, *q_layout, *options), (*matrices, p_bias, q_bias)):
-        return outputs[0], outputs[1], outputs[2]
-
-    spec, dtype = AttentionSpec(p_layout, q_layout, *options), compute_dtype(p)
-    inputs = AttentionInputs(*matrices, p_bias, q_bias)
+    spec = AttentionSpec(p_layout, q_layout, float(scale), bool(both), bool(row_max), join)
+    inputs = AttentionInputs(p, q, p_values if both else None, q_values, p_bias, q_bias)
+    matrices, dtype = inputs[:4], compute_dtype(p)
+    width = max([x.shape[-1] for x in matrices if x is not None])
     tensors = (*inputs, p_layout.mask, q_layout.mask)
-    backend = backends.choose("attention", p.device, dtype, *_sizes(spec, inputs), tensors=tensors)
+    backend = backends.choose("attention", p.device, dtype, width, tensors=tensors)
     if backend == "reference":
-        backends.record("attention", backend)
+        context.record("attention", backend)
         return _reference(spec, inputs, dtype)
     operands = kernel_operands(backend, dtype, matrices, cast(torch.float32, p_bias, q_bias))
-    (c_p, c_q, maxima), _ = _fused(backend, spec, AttentionInputs(*operands))
+    c_p, c_q, maxima = _op(backend, spec, operands)[:3]
     c_p, c_q = cast(dtype, c_p, c_q)
     return c_p, c_q, maxima
 
@@ -169,7 +152,8 @@ def padded_layouts(
     p: Tensor, q: Tensor, p_mask: Tensor | None, q_mask: Tensor | None
 ) -> tuple[Layout, Layout]:
     """Check p [B, M, D], q [B, N, D] and their masks, and lay out their flattened rows."""
-    check_texts(p, q)
+    check_tensor("p", p, ("B", "M", "D"))
+    check_tensor("q", q, (p.shape[0], "N", p.shape[2]), p)
     return masked("p_mask", p_mask, p), masked("q_mask", q_mask, q)
 
 

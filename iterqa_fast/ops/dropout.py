@@ -1,101 +1,83 @@
 """Dropout.
 
 torch's is one fused kernel on a GPU, and serves there. On a CPU it draws its mask on one thread
-and stores it as floats, so there a kernel hashes the mask in both passes instead.
-
-This op has its own wiring, since `FusedOp` would keep the input, which backward does not need
-and which a model may go on to change in place. A traced graph holds torch's dropout.
+and stores it as floats, so there a kernel hashes the mask in both passes instead. The mask depends
+on the random state and the shape alone, so a pass that is run again draws it again.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from iterqa_kernels.contract import DropoutCall
+from iterqa_kernels.contract import DropoutCall, DropoutInputs, DropoutSpec
 
 from ..reference import dropout as reference
-from ._dispatch import backends, compat, gate
+from ._dispatch import backends, compat, context, gate, probes
 from ._dispatch.checks import check_probability
+from ._dispatch.op import Op, Signature
 
 
-class _Mask(NamedTuple):
-    rate: float
-    seed: Tensor
-    owners: Tensor | None
-    order: list[int]  # the dimensions, outermost in memory first: the last holds the columns
+def _signature(backend: str, spec: DropoutSpec, inputs: DropoutInputs, save: bool) -> Signature:
+    types = [((*inputs.x.shape,), inputs.x.dtype)]
+    return Signature(types, types)
 
 
-def _new_mask(x: Tensor, rate: float, owners: Tensor | None = None) -> _Mask:
-    """The seed comes from torch's generator, which `manual_seed` and checkpointing control."""
-    order = list(range(x.dim()))
-    if not x.is_contiguous():
-        sizes, strides = x.shape, torch.empty_like(x, device="meta").stride()  # as torch's result
-        order.sort(key=lambda dim: (sizes[dim] > 1, -strides[dim]))
-    return _Mask(float(rate), x.new_empty(1, dtype=torch.int64).random_(), owners, order)
+def _admit(spec: DropoutSpec, inputs: DropoutInputs) -> None:
+    owners = None if spec.owners is None else ((inputs.x.shape[:-1].numel(),), torch.int64)
+    gate.admit(spec._fields[1:], spec[1:], [((1,), torch.int64), owners], inputs.x.device)
 
 
-def _as_rows(x: Tensor, order: list[int]) -> Tensor:
-    return x.permute(order).reshape(-1, x.shape[order[-1]])
+def _reference(spec: DropoutSpec, inputs: DropoutInputs) -> list[Tensor]:
+    return [reference.dropout(inputs.x, *spec)]
 
 
-def _by_reference(x: Tensor, mask: _Mask) -> Tensor:
-    order = mask.order
-    rows = reference.dropout(_as_rows(x, order), mask.rate, mask.seed, mask.owners)
-    places = [order.index(dim) for dim in range(len(order))]
-    return rows.reshape([x.shape[dim] for dim in order]).permute(places)
+def _probe(batch: probes.Batch) -> probes.Problem:
+    def function(x: Tensor) -> list[Tensor]:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return [dropout(x, 0.2)]
+
+    return probes.Problem(function, batch.random(0.5, (*batch.sizes[:2], probes.INPUTS)))
 
 
-class _HashedDropout(torch.autograd.Function):
-    @staticmethod
-    @compat.not_compiled_alone
-    def forward(ctx: Any, x: Tensor, mask: _Mask) -> Tensor:
-        ctx.mask = mask
-        y = torch.empty_permuted(x.shape, mask.order, dtype=torch.float32, device="cpu")
-        out = _as_rows(y, mask.order)
-        rows, owners = _as_rows(x, mask.order).float(), mask.owners
-        owned = None if owners is None else (out.shape[:1], torch.int64)
-        gate.admit(("x", "owners"), (rows, owners), ((out.shape, y.dtype), owned), y.device)
-        owners = None if owners is None else gate.as_rows(owners)
-        call = DropoutCall(mask.rate, mask.seed, owners, gate.as_rows(rows), out)
-        backends.kernel("cpu", "dropout").forward(call)
-        return y.to(x.dtype)
-
-    @staticmethod
-    @compat.not_compiled_alone
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        """The same op, so that it can be differentiated again."""
-        if compat.is_traced() or compat.blind_transform() or gate.obstacle(grads):
-            return _by_reference(grads[0], ctx.mask), None
-        return _HashedDropout.apply(grads[0], ctx.mask), None
+_op = Op("dropout", DropoutCall, _signature, _admit, _probe, _reference, is_own_backward=True)
 
 
-def _backend(x: Tensor, rate: float) -> str:
-    """One of "cpu", "reference", and "stock", which is torch's dropout."""
-    if compat.is_making_a_graph() or compat.blind_transform():
+def _backend(x: Any, rate: Any) -> str:
+    """One of "cpu", "reference", and "stock": torch's, which serves or refuses all that is odd."""
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return "stock"
     is_plain = type(x) in (Tensor, torch.nn.Parameter)  # torch's result keeps any other class
-    if not (is_plain and x.is_cpu and x.is_floating_point() and 0 < rate < 1):
+    if not (is_plain and x.is_cpu and x.layout is torch.strided and not x.is_nested):
         return "stock"
-    if x.is_nested or gate.obstacle([x]) or not (x.dim() and x.numel()):
+    if not (x.is_floating_point() and x.dim() and isinstance(rate, float) and 0 < rate < 1):
         return "stock"
-    return backends.choose("dropout", x.device, x.dtype)
+    if compat.is_transformed() and x.dtype != torch.float64:
+        return "reference"  # which draws the kernel's masks
+    return backends.choose("dropout", x.device, x.dtype, tensors=[x])
+
+
+def _hashed(backend: str, x: Tensor, rate: float, owners: Tensor | None = None) -> Tensor:
+    """The seed comes from torch's generator, which `manual_seed` and checkpointing control."""
+    spec = DropoutSpec(rate, torch.randint(2**62, (1,), device="cpu"), owners)
+    if backend == "reference":
+        context.record("dropout", backend)
+        return reference.dropout(x, *spec)
+    (y,) = _op(backend, spec, [torch.atleast_2d(x).float()])
+    if x.dim() > 1 and x.is_contiguous():
+        return y.to(x.dtype)
+    return torch.empty_like(x).copy_(y.view(x.shape))  # with the strides that torch gives
 
 
 def drop(x: Any, rate: Any, inplace: bool = False) -> Tensor:
-    """`F.dropout` in training. Whatever the kernel cannot take is for torch to serve or refuse.
-
-    So is a checkpointed call. Its two passes need one mask, and a compiler or a dispatch mode may
-    be at work in only one of them.
-    """
-    backend = _backend(x, rate) if isinstance(rate, float) else "stock"
-    if backend != "stock" and (compat.in_dispatch_mode() or compat.may_be_recomputed()):
-        backend = "stock"
-    backends.record("dropout", backend)
+    """`F.dropout` in training."""
+    backend = _backend(x, rate)
     if backend == "stock":
+        context.record("dropout", backend)
         return functional.dropout(x, rate, True, inplace)
-    y = (_by_reference if backend == "reference" else _HashedDropout.apply)(x, _new_mask(x, rate))
+    y = _hashed(backend, x, rate)
     return x.copy_(y) if inplace else y
 
 
@@ -116,15 +98,11 @@ def dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
 
 
 def dropout_rows(x: Tensor, rate: float, owners: Tensor | None = None, batch: int = 0) -> Tensor:
-    """x [R, D] with dropout. Given each row's owner, [R] below `batch`, its rows share a mask.
-
-    Stored runs resume with the masks that they began with: the kernel's for float32 under "auto",
-    and otherwise torch's.
-    """
+    """x [..., D] with dropout. Given each row's owner, [R] below `batch`, its rows share a mask."""
     if not rate:
         return x
-    if x.dtype == torch.float32 and _backend(x, rate) == "cpu" and backends.is_auto():
-        return _HashedDropout.apply(x, _new_mask(x, rate, owners)._replace(order=[0, 1]))
+    if (backend := _backend(x, rate)) != "stock":
+        return _hashed(backend, x, rate, owners)
     if owners is None:
         return functional.dropout(x, rate)
     masks = functional.dropout(x.new_ones(batch, x.shape[1]), rate)

@@ -3,18 +3,17 @@
 In plain PyTorch this is some fifty small operators, which on a GPU are as many launches.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from iterqa_kernels.contract import EmbedInputs, EmbedOutputs, EmbedSpec, Layout, Nothing
+from iterqa_kernels.contract import EmbedCall, EmbedInputs, EmbedSpec, Layout
 
-from ._dispatch import backends
-from ._dispatch.fused import FusedOp
-from ._dispatch.gate import Form
-from ._dispatch.passes import Forms, Parts, Passes
-from ._dispatch.ragged import Ragged, ragged
+from ._dispatch import backends, probes
+from ._dispatch.gate import TensorType
+from ._dispatch.op import Op, Signature
+from .layout import Ragged, ragged
 
 
 class Texts(NamedTuple):
@@ -25,20 +24,32 @@ class Texts(NamedTuple):
     capacity: int | None  # the number of rows, as `ragged` takes it
 
 
-def _forms(backend: str, spec: EmbedSpec, inputs: EmbedInputs, save: bool) -> Forms:
+def _signature(backend: str, spec: EmbedSpec, inputs: EmbedInputs, save: bool) -> Signature:
     vectors, batch = inputs.vectors, inputs.p_ids.shape[0]
     lengths, starts = ((batch,), torch.int64), ((batch + 1,), torch.int64)
-    given: list[Form] = [(vectors.shape, vectors.dtype)]
-    filled: list[Form] = []
+    given: list[TensorType] = [(vectors.shape, vectors.dtype)]
+    filled: list[TensorType] = []
     for ids, rows in zip((inputs.p_ids, inputs.q_ids), spec):
         given += [((batch, ids.shape[1]), ids.dtype), lengths]
         filled += [((rows, vectors.shape[1]), vectors.dtype), lengths, starts]
         filled += [((rows,), torch.int64)]
-    return Forms(given, filled, [])
+    return Signature(given, filled)
 
 
-_PARTS = Parts(EmbedSpec, EmbedInputs, EmbedOutputs, Nothing)
-_fused = FusedOp(Passes("embed", _PARTS, _forms, lambda spec, _: spec, reference=None))
+def _probe(batch: probes.Batch) -> probes.Problem:
+    size, m, n = batch.sizes
+    ids = torch.arange(size * m, device=batch.p_lengths.device).view(size, m)
+    passages = Texts(ids, batch.p_lengths, int(batch.p_lengths.sum()) + 7)
+    questions = Texts(ids[:, :n], batch.q_lengths, int(batch.q_lengths.sum()) + 7)
+
+    def function(vectors: Tensor) -> list[Any]:
+        both = embed(vectors.detach(), passages, questions)
+        return [x for rows, at in both for x in (rows, at.places, at.layout.starts)]
+
+    return probes.Problem(function, batch.random(0.5, (size * m - 9, probes.WIDTH)))
+
+
+_op = Op("embed", EmbedCall, _signature, lambda spec, inputs: None, _probe)
 
 
 def _plain(vectors: Tensor, texts: Texts) -> tuple[Tensor, Ragged]:
@@ -58,7 +69,7 @@ def embed(vectors: Tensor, passages: Texts, questions: Texts) -> list[tuple[Tens
     if backend == "reference" or vectors.requires_grad or not passages.ids.shape[0]:
         return [_plain(vectors, texts) for texts in both]
     spec = EmbedSpec(*(t.ids.numel() if t.capacity is None else t.capacity for t in both))
-    outputs, _ = _fused(backend, spec, inputs)
+    outputs = _op(backend, spec, inputs)
     return [
         (
             rows,

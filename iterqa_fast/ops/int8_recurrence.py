@@ -8,22 +8,20 @@ from torch import Tensor
 
 from iterqa_kernels import int8_strips
 from iterqa_kernels.contract import (
+    Int8RecurrenceCall,
     Int8RecurrenceInputs,
     Int8RecurrenceSpec,
     Layout,
-    Nothing,
-    RecurrenceOutputs,
 )
 
 from ..reference import int8_recurrence as reference
 from ..reference.recurrence import State, Weights
-from ._dispatch import backends, compat, gate
-from ._dispatch.cells import CELLS, Cell
+from ._dispatch import backends, compat, context, gate, probes
 from ._dispatch.checks import cast, kernel_operands
-from ._dispatch.fused import FusedOp
-from ._dispatch.layout import Padder
-from ._dispatch.passes import Forms, Parts, Passes
-from .recurrence import activation_forms, filled
+from ._dispatch.op import Op, Signature
+from .cells import CELLS, LSTM, Cell
+from .layout import Padder, grid
+from .recurrence import activation_types, filled, probe_weights
 
 _OP = "int8_recurrence"
 _BEST_FORM = 2  # tests lower it, to reach the plainer forms on a processor that has AMX or VNNI
@@ -75,25 +73,33 @@ def _unpacked(layer: Int8Layer, width: int, dtype: torch.dtype) -> list[Weights]
     return weights
 
 
-def _forms(
+def _signature(
     backend: str, spec: Int8RecurrenceSpec, inputs: Int8RecurrenceInputs, save: bool
-) -> Forms:
+) -> Signature:
     hidden, directions, width = spec.hidden, spec.directions, inputs.x.shape[-1]
-    activations, outputs = activation_forms(spec, inputs, hidden, directions)
+    activations, outputs = activation_types(spec, inputs, hidden, directions)
     shapes = [int8_strips.shape(CELLS[spec.cell].blocks * hidden, n) for n in (width, hidden)]
     weights = [((directions * strips, size), torch.int8) for strips, size in shapes]
-    return Forms([*activations, *weights], outputs, [])
+    return Signature([*activations, *weights], outputs)
 
 
-def _admit_spec(spec: Int8RecurrenceSpec, inputs: Int8RecurrenceInputs) -> Int8RecurrenceSpec:
+def _admit(spec: Int8RecurrenceSpec, inputs: Int8RecurrenceInputs) -> None:
     gate.admit_layout(spec.layout, inputs.x, "step_offsets")
     if spec.hidden < 1 or spec.directions not in (1, 2):
         raise ValueError(f"got {spec.hidden} hidden units in {spec.directions} directions")
-    return spec
 
 
-_PARTS = Parts(Int8RecurrenceSpec, Int8RecurrenceInputs, RecurrenceOutputs, Nothing)
-_fused = FusedOp(Passes(_OP, _PARTS, _forms, _admit_spec, None))
+def _probe(batch: probes.Batch) -> probes.Problem:
+    (size, steps, _), weights = batch.sizes, probe_weights(LSTM, batch)
+    layer = pack_layer(LSTM, [weights[:4], weights[4:]])
+    # A check takes one step: after that, a last bit can round a state to another byte.
+    at = grid(size, steps, batch.p_lengths.clamp(max=1 if batch.is_checked else steps))
+    inputs = batch.random(0.5, (size, steps, probes.INPUTS), *2 * [(2, size, probes.HIDDEN)])
+    function = torch.no_grad()(lambda x, *state: _run(layer, x, at, state, False))
+    return probes.Problem(function, inputs)
+
+
+_op = Op(_OP, Int8RecurrenceCall, _signature, _admit, _probe)
 
 
 def _by_reference(
@@ -114,22 +120,17 @@ def _run(
 ) -> tuple[Tensor, ...]:
     """y, then the parts of the final state if that is wanted."""
     cell, hidden, directions, *weights = layer
-    scalars = (cell.code, hidden, directions, final_states, _BEST_FORM)
     activations = (x, *filled(state or (), 2))
-    count = 1 + len(cell.state) * final_states
-    if outputs := _fused.shortcut((*layout, *scalars), (*activations, *weights)):
-        return tuple(outputs[:count])
-
     tensors = (*activations, layout.lengths, *weights)
     backend = backends.choose(_OP, x.device, x.dtype, tensors=tensors)
     if backend == "reference":
-        backends.record(_OP, backend)
+        context.record(_OP, backend)
         y, final = _by_reference(layer, x, layout, state)
         outputs = (y, *final)
     else:
-        inputs = Int8RecurrenceInputs(*kernel_operands(backend, x.dtype, activations), *weights)
-        outputs, _ = _fused(backend, Int8RecurrenceSpec(layout, *scalars), inputs)
-    return tuple(cast(x.dtype, *outputs[:count]))
+        spec = Int8RecurrenceSpec(layout, cell.code, hidden, directions, final_states, _BEST_FORM)
+        outputs = _op(backend, spec, [*kernel_operands(backend, x.dtype, activations), *weights])
+    return tuple(cast(x.dtype, *outputs[: 1 + len(cell.state) * final_states]))
 
 
 class _WithoutBackward(torch.autograd.Function):
@@ -147,15 +148,12 @@ class _WithoutBackward(torch.autograd.Function):
         )
 
 
+@compat.not_compiled_alone
 def _in_graph(layer: Int8Layer, x: Tensor, layout: Layout, state: State | None, final: bool) -> Any:
     if compat.is_transformed():
         raise RuntimeError("a quantised layer has no derivatives; map it under torch.no_grad()")
     sources = (x, *(state or ()), torch.empty(0, requires_grad=True))
     return _WithoutBackward.apply((layer, x, layout, state, final), *sources)
-
-
-# The compiler would trace the backward pass, and so meet its error.
-_in_graph_uncompiled = compat.outside_compiled_graphs(_in_graph)
 
 
 def int8_recurrence(
@@ -167,7 +165,8 @@ def int8_recurrence(
     final_states: bool = True,
 ) -> tuple[Tensor, State]:
     """As `recurrence`. The results have the dtype of x, under autocast too."""
-    in_graph = _in_graph_uncompiled if torch.compiler.is_compiling() else _in_graph
-    run = in_graph if torch.is_grad_enabled() else _run
+    run = _in_graph if torch.is_grad_enabled() else _run
+    if torch.is_grad_enabled() and torch.compiler.is_compiling():
+        run = torch.compiler.disable(run)  # it would trace the backward pass, and meet its error
     y, *final = run(layer, x, layout, state, final_states)
     return y, tuple(final)

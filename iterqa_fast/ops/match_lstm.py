@@ -6,26 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from iterqa_kernels.contract import (
-    Layout,
-    MatchLstmInputs,
-    MatchLstmOutputs,
-    MatchLstmSaved,
-    MatchLstmSpec,
-)
+from iterqa_kernels.contract import Layout, MatchLstmCall, MatchLstmInputs, MatchLstmSpec
 
 from ..reference import match_lstm as reference
-from ._dispatch import backends, gate
+from ._dispatch import backends, context, gate, probes
 from ._dispatch.checks import Integers, cast, check_tensor, compute_dtype, kernel_operands
-from ._dispatch.fused import FusedOp
-from ._dispatch.layout import Padder, padded
-from ._dispatch.passes import Forms, Parts, Passes
+from ._dispatch.op import Op, Signature
+from .layout import Padder, padded
 
 # Every kernel takes questions this long, so a compiled graph need not know their exact length.
 _SHORT_QUESTION = 128
 
 
-def _forms(backend: str, spec: MatchLstmSpec, inputs: MatchLstmInputs, save: bool) -> Forms:
+def _signature(backend: str, spec: MatchLstmSpec, inputs: MatchLstmInputs, save: bool) -> Signature:
     (rows, width), q_rows, dtype = inputs.p.shape, inputs.q.shape[0], inputs.p.dtype
     hidden = inputs.w_h.shape[1]
     tokens, gates = rows if spec.p_layout.tokens < 0 else spec.p_layout.tokens, 10 * hidden
@@ -37,15 +30,11 @@ def _forms(backend: str, spec: MatchLstmSpec, inputs: MatchLstmInputs, save: boo
         ((rows, 2 * spec.q_layout.steps), torch.float32),
         ((q_rows, gates), dtype),
     ]
-    return Forms(
+    return Signature(
         [((rows, width), dtype), ((q_rows, width), dtype), *weights],
         [((rows, 2 * hidden), dtype)],
         saved if save else [None] * 4,
     )
-
-
-def _admit_spec(spec: MatchLstmSpec, inputs: MatchLstmInputs) -> MatchLstmSpec:
-    return MatchLstmSpec(*gate.admit_texts(spec, inputs))
 
 
 def _reference(
@@ -58,8 +47,17 @@ def _reference(
     return p_side.unpad(y.to(dtype)), alpha.detach().to(dtype)
 
 
-_PARTS = Parts(MatchLstmSpec, MatchLstmInputs, MatchLstmOutputs, MatchLstmSaved)
-_fused = FusedOp(Passes("match_lstm", _PARTS, _forms, _admit_spec, _reference))
+def _probe(batch: probes.Batch) -> probes.Problem:
+    def function(p: Tensor, q: Tensor, *weights: Tensor) -> list[Tensor]:
+        return [match_lstm(p, q, batch.p_lengths, batch.q_lengths, weights)]
+
+    (size, m, n), width, hidden = batch.sizes, probes.WIDTH, probes.HIDDEN
+    texts, rows = batch.random(0.5, (size, m, width), (size, n, width)), 10 * hidden
+    weights = batch.random(0.1, (rows, width), (rows, width), (rows, hidden), (rows,), (2, hidden))
+    return probes.Problem(function, texts + weights, (hidden, _SHORT_QUESTION))
+
+
+_op = Op("match_lstm", MatchLstmCall, _signature, gate.admit_texts, _probe, _reference)
 
 
 def _check(p: Tensor, weights: Sequence[Tensor]) -> int:
@@ -98,15 +96,15 @@ def match_lstm_rows(
     spec = MatchLstmSpec(p_layout, q_layout)
 
     if backend == "reference":
-        backends.record("match_lstm", backend)
+        context.record("match_lstm", backend)
         y, alpha = _reference(spec, MatchLstmInputs(p, q, *weights), dtype)
         return y, alpha if return_weights else None
 
-    inputs = MatchLstmInputs(*kernel_operands(backend, dtype, (p, q), weights))
-    (y,), saved = _fused(backend, spec, inputs, save=return_weights)
+    operands = kernel_operands(backend, dtype, (p, q), weights)
+    y, _, _, alpha, _ = _op(backend, spec, operands, save=return_weights)
     if not return_weights:
         return y.to(dtype), None
-    alpha = Padder(p_layout, p).pad(saved.alpha).unflatten(2, (2, q_layout.steps))
+    alpha = Padder(p_layout, p).pad(alpha).unflatten(2, (2, q_layout.steps))
     return y.to(dtype), torch.where(Padder(q_layout, q).mask[:, None, None], alpha, 0).to(dtype)
 
 

@@ -14,8 +14,8 @@ from iterqa_kernels.contract import Layout
 from ..reference import pooling as reference
 from ._dispatch import backends
 from ._dispatch.checks import cast, compute_dtype
-from ._dispatch.layout import Padder, grid
 from .attention import attention_rows
+from .layout import Padder, grid
 
 
 def _pooling(x: Tensor, layout: Layout, query: Tensor, *, pools: bool) -> tuple[Tensor, Any]:

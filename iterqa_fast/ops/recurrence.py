@@ -2,41 +2,35 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from iterqa_kernels.contract import (
-    Layout,
-    RecurrenceInputs,
-    RecurrenceOutputs,
-    RecurrenceSaved,
-    RecurrenceSpec,
-)
+from iterqa_kernels.contract import Layout, RecurrenceCall, RecurrenceInputs, RecurrenceSpec
 
 from ..reference import recurrence as reference
 from ..reference.recurrence import State, Weights
-from ._dispatch import backends, gate, stock
-from ._dispatch.cells import CELLS, GRU, LSTM, Cell
+from . import stock
+from ._dispatch import backends, context, gate, probes
 from ._dispatch.checks import (
     Integers,
     cast,
     check_state_pair,
     check_tensor,
-    check_text,
     compute_dtype,
     foldable,
     kernel_operands,
 )
-from ._dispatch.fused import FusedOp
-from ._dispatch.layout import Padder, padded
-from ._dispatch.passes import Forms, Parts, Passes
+from ._dispatch.op import Op, Signature
+from .cells import CELLS, GRU, LSTM, Cell
+from .layout import Padder, padded
 
 _WEIGHT_NAMES = ("w_ih", "w_hh", "b_ih", "b_hh")
 
 
-def activation_forms(spec: Any, inputs: Any, hidden: int, directions: int) -> tuple[Any, Any]:
+def activation_types(spec: Any, inputs: Any, hidden: int, directions: int) -> tuple[Any, Any]:
     """Those of x, h0 and c0, and those of y, hn and cn. They hold for int8 weights too."""
     *outer, width = inputs.x.shape
     dtype = inputs.x.dtype
@@ -48,12 +42,14 @@ def activation_forms(spec: Any, inputs: Any, hidden: int, directions: int) -> tu
     )
 
 
-def _forms(backend: str, spec: RecurrenceSpec, inputs: RecurrenceInputs, save: bool) -> Forms:
+def _signature(
+    backend: str, spec: RecurrenceSpec, inputs: RecurrenceInputs, save: bool
+) -> Signature:
     x, cell, layout = inputs.x, CELLS[spec.cell], spec.layout
     *outer, width = x.shape
     hidden, dtype = inputs.w_hh.shape[1], x.dtype
     rows, directions = cell.blocks * hidden, inputs.directions
-    activations, outputs = activation_forms(spec, inputs, hidden, directions)
+    activations, outputs = activation_types(spec, inputs, hidden, directions)
 
     shapes = [(rows, width), (rows, hidden), *[None if inputs.b_ih is None else (rows,)] * 2]
     shapes += shapes if directions == 2 else [None] * 4
@@ -68,18 +64,13 @@ def _forms(backend: str, spec: RecurrenceSpec, inputs: RecurrenceInputs, save: b
         if packed_size := getattr(backends.kernel(backend, cell.name), "packed_size", None):
             saved[2] = (directions * rows, width), dtype
             saved[3] = (packed_size(directions, hidden),), torch.float32
-    return Forms([*activations, *weights], outputs, saved)
+    return Signature([*activations, *weights], outputs, saved)
 
 
-def _admit_spec(spec: RecurrenceSpec, inputs: RecurrenceInputs) -> RecurrenceSpec:
+def _admit(spec: RecurrenceSpec, inputs: RecurrenceInputs) -> None:
     gate.admit_layout(spec.layout, inputs.x, "step_offsets")
     if inputs.w_hh.shape[1] == 0:
         raise ValueError("the hidden size must be at least 1; got w_hh with no columns")
-    return spec
-
-
-def _sizes(spec: RecurrenceSpec, inputs: RecurrenceInputs) -> tuple[int, int]:
-    return inputs.w_hh.shape[1], spec.cell
 
 
 def _reference(spec: RecurrenceSpec, inputs: RecurrenceInputs) -> Sequence[Tensor]:
@@ -90,10 +81,28 @@ def _reference(spec: RecurrenceSpec, inputs: RecurrenceInputs) -> Sequence[Tenso
     return y, *final
 
 
-_PARTS = Parts(RecurrenceSpec, RecurrenceInputs, RecurrenceOutputs, RecurrenceSaved)
-_FUSED = {
-    cell.code: FusedOp(Passes(cell.name, _PARTS, _forms, _admit_spec, _reference, sizes=_sizes))
-    for cell in CELLS.values()
+def probe_weights(cell: Cell, batch: probes.Batch) -> list[Tensor]:
+    """Those of two directions, end to end."""
+    rows = cell.blocks * probes.HIDDEN
+    return batch.random(0.1, *2 * [(rows, probes.INPUTS), (rows, probes.HIDDEN), (rows,), (rows,)])
+
+
+def _probe(cell: Cell, batch: probes.Batch) -> probes.Problem:
+    # A check also gives the lengths from the host, which the kernels treat apart.
+    given = [batch.p_lengths, batch.p_lengths.cpu()] if batch.is_checked else [batch.p_lengths]
+
+    def function(x: Tensor, *weights: Tensor) -> list[Tensor]:
+        layouts = [padded("lengths", lengths, x) for lengths in given]
+        results = [recurrence(cell, x, at, [weights[:4], weights[4:]]) for at in layouts]
+        return [part for y, final in results for part in (y, *final)]
+
+    inputs = batch.random(0.5, (*batch.sizes[:2], probes.INPUTS)) + probe_weights(cell, batch)
+    return probes.Problem(function, inputs, (probes.HIDDEN, cell.code))
+
+
+_OPS = {
+    code: Op(cell.name, RecurrenceCall, _signature, _admit, partial(_probe, cell), _reference)
+    for code, cell in CELLS.items()
 }
 
 
@@ -108,24 +117,23 @@ def _plain(
     final_states: bool,
 ) -> tuple[Tensor, State]:
     """A layer on the "reference" or on torch's "stock" kernels."""
-    padder = Padder(layout, x)
     if not state:
-        state = (x.new_zeros(len(weights), layout.batch, weights[0][1].shape[1]),) * len(cell.state)
-    x, *initial = cast(dtype, padder.pad(x), *state)
-    call = (x, padder.lengths, [cast(dtype, *direction) for direction in weights], tuple(initial))
-    if backend == "reference":
-        y, final = reference.recurrence(cell.step, *call)
-    elif final_states:
-        y, final = stock.packed(cell, *call)
-    else:
-        y, final = stock.padded(cell, *call), ()
+        rows, width = weights[0][1].shape  # h is narrower than c in a stock layer with `proj_size`
+        widths = (width, rows // cell.blocks)[: len(cell.state)]
+        state = tuple([x.new_zeros(len(weights), layout.batch, n) for n in widths])
+    x, *initial = cast(dtype, x, *state)
+    weights = [cast(dtype, *direction) for direction in weights]
+    if backend == "stock":
+        return stock.recurrence(cell, x, layout, weights, tuple(initial), final_states)
+    padder = Padder(layout, x)
+    call = (cell.step, padder.pad(x), padder.lengths, weights, tuple(initial))
+    y, final = reference.recurrence(*call)
     return padder.unpad(y), final if final_states else ()
 
 
 def _check(
     cell: Cell, x: Tensor, batch: int, weights: Sequence[Weights], state: State | None
-) -> int:
-    """Returns the hidden size."""
+) -> None:
     check_tensor("w_ih", weights[0][0], (f"{cell.blocks}H", "I"))
     check_tensor("w_hh", weights[0][1], (f"{cell.blocks}H", "H"))
     inputs, hidden = weights[0][0].shape[1], weights[0][1].shape[1]
@@ -140,7 +148,6 @@ def _check(
             check_tensor(name, tensor, shape, x)
     for name, part in zip(cell.state, state or ()):
         check_tensor(name, part, (len(weights), batch, hidden), x)
-    return hidden
 
 
 def _check_directions(weights: Sequence[Weights]) -> None:
@@ -153,15 +160,38 @@ def _check_directions(weights: Sequence[Weights]) -> None:
 def choose(
     cell: Cell,
     x: Tensor,
-    dtype: torch.dtype,
-    hidden: int,
     layout: Layout,
     weights: Sequence[Weights],
-    state: State | None = None,
+    state: State | None,
+    dtype: torch.dtype,
 ) -> str:
     """The back end for a layer, or for a stack of them if `weights` has all their directions."""
     tensors = [x, layout.lengths, *(state or ()), *[w for direction in weights for w in direction]]
+    hidden = weights[0][1].shape[1]
     return backends.choose(cell.name, x.device, dtype, hidden, cell.code, tensors=tensors)
+
+
+def run(
+    backend: str,
+    cell: Cell,
+    x: Tensor,
+    layout: Layout,
+    weights: Sequence[Weights],
+    state: State | None,
+    dtype: torch.dtype,
+    final_states: bool = True,
+) -> tuple[Tensor, State]:
+    """One layer on the chosen back end, with results in `dtype`."""
+    if backend in ("reference", "stock"):
+        context.record(cell.name, backend)
+        return _plain(backend, cell, x, layout, weights, state, dtype, final_states)
+    flat = [*filled(weights[0], 4), *filled(weights[1] if len(weights) == 2 else (), 4)]
+    operands = kernel_operands(backend, dtype, (x, *filled(state or (), 2)), flat)
+    widened = dtype == torch.bfloat16 and operands[0].dtype != dtype
+    spec = RecurrenceSpec(layout, cell.code, final_states, widened)
+    count = 1 + len(cell.state) * final_states
+    y, *final = cast(dtype, *_OPS[cell.code](backend, spec, operands)[:count])
+    return y, tuple(final)
 
 
 def recurrence(
@@ -172,29 +202,11 @@ def recurrence(
     state: State | None = None,
     *,
     final_states: bool = True,
-    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, State]:
-    """One layer in any layout: x [..., I] -> y [..., K * H] and, on request, a state of [K, B, H].
-
-    `dtype` is that of the results. By default it is the input's, or autocast's.
-    """
-    first, last = weights[0], weights[1] if len(weights) == 2 else ()
-    inputs = (x, *filled(state or (), 2), *filled(first, 4), *filled(last, 4))
-    fused, parts = _FUSED[cell.code], len(cell.state) if final_states else 0
-    if outputs := fused.shortcut((*layout, cell.code, final_states, False), inputs):
-        return outputs[0], tuple(outputs[1 : 1 + parts])
-
-    hidden = _check(cell, x, layout.batch, weights, state)
-    dtype = dtype or compute_dtype(x)
-    backend = choose(cell, x, dtype, hidden, layout, weights, state)
-    if backend in ("reference", "stock"):
-        backends.record(cell.name, backend)
-        return _plain(backend, cell, x, layout, weights, state, dtype, final_states)
-    operands = RecurrenceInputs(*kernel_operands(backend, dtype, inputs[:3], inputs[3:]))
-    widened = dtype == torch.bfloat16 and operands.x.dtype != dtype
-    outputs, _ = fused(backend, RecurrenceSpec(layout, cell.code, final_states, widened), operands)
-    y, *final = cast(dtype, *outputs)
-    return y, tuple(final[:parts])
+    """One layer in any layout: x [..., I] -> y [..., K * H] and, on request, a state [K, B, H]."""
+    _check(cell, x, layout.batch, weights, state)
+    call = (cell, x, layout, weights, state, compute_dtype(x))
+    return run(choose(*call), *call, final_states)
 
 
 def filled(tensors: Sequence[Tensor], count: int) -> Sequence[Any]:
@@ -219,7 +231,7 @@ def lstm(
     Returns:
         y [B, T, K * H], zero at padding, and the final (h, c), each [K, B, H].
     """
-    check_text("x", x, ("B", "T", "I"))
+    check_tensor("x", x, ("B", "T", "I"))
     _check_directions(weights)
     if state is not None:
         check_state_pair("state", state)
@@ -245,7 +257,7 @@ def gru(
     Returns:
         y [B, T, K * H], zero at padding, and the final h [K, B, H].
     """
-    check_text("x", x, ("B", "T", "I"))
+    check_tensor("x", x, ("B", "T", "I"))
     _check_directions(weights)
     initial = None if state is None else (state,)
     y, (h,) = recurrence(GRU, foldable(x), padded("lengths", lengths, x), weights, initial)

@@ -1,21 +1,21 @@
 """The loss on an answer span, and the search for the best ones."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from iterqa_kernels.contract import (
     IGNORED,
-    BestSpansOutputs,
+    BestSpansCall,
     BestSpansSpec,
-    Nothing,
     SpanLogits,
-    SpanLossOutputs,
-    SpanLossSaved,
+    SpanLossCall,
     SpanLossSpec,
 )
 
 from ..reference import spans as reference
-from ._dispatch import backends, gate
+from ._dispatch import backends, context, gate, probes
 from ._dispatch.checks import (
     Integers,
     as_array,
@@ -28,53 +28,57 @@ from ._dispatch.checks import (
     moved,
     readable,
 )
-from ._dispatch.fused import FusedOp
-from ._dispatch.gate import Form
-from ._dispatch.passes import Forms, Parts, Passes
+from ._dispatch.op import Op, Signature
 
 
-def _logit_forms(logits: SpanLogits) -> list[Form]:
+def _loss_signature(backend: str, spec: SpanLossSpec, logits: SpanLogits, save: bool) -> Signature:
     batch, steps = logits.start.shape
-    return [((batch, steps), logits.start.dtype)] * 2
+    inputs = [((batch, steps), logits.start.dtype)] * 2
+    return Signature(inputs, [((1,), torch.float32)], [((batch, 6), torch.float32)])
 
 
-def _loss_forms(backend: str, spec: SpanLossSpec, logits: SpanLogits, save: bool) -> Forms:
-    stats = ((logits.start.shape[0], 6), torch.float32)
-    return Forms(_logit_forms(logits), [((1,), torch.float32)], [stats])
+def _search_signature(
+    backend: str, spec: BestSpansSpec, logits: SpanLogits, save: bool
+) -> Signature:
+    batch, steps = logits.start.shape
+    outputs = [((batch, spec.top_k), dtype) for dtype in (torch.int64, torch.int64, torch.float32)]
+    return Signature([((batch, steps), logits.start.dtype)] * 2, outputs)
 
 
-def _search_forms(backend: str, spec: BestSpansSpec, logits: SpanLogits, save: bool) -> Forms:
-    shape = (logits.start.shape[0], spec.top_k)
-    dtypes = (torch.int64, torch.int64, torch.float32)
-    return Forms(_logit_forms(logits), [(shape, dtype) for dtype in dtypes], [])
+def _admit_mask(mask: Tensor | None, logits: SpanLogits) -> None:
+    if mask is not None:
+        gate.admit(["mask"], [mask], [(logits.start.shape, torch.bool)], logits.start.device)
 
 
-def _admit_mask(mask: Tensor | None, logits: SpanLogits) -> Tensor | None:
-    form = (logits.start.shape, torch.bool)
-    return None if mask is None else gate.admit_constant("mask", mask, form, logits.start.device)
+def _admit_loss(spec: SpanLossSpec, logits: SpanLogits) -> None:
+    gold = (logits.start.shape[:1], torch.int64)
+    gate.admit(spec._fields[:2], spec[:2], [gold, gold], logits.start.device)
+    _admit_mask(spec.mask, logits)
 
 
-def _admit_loss_spec(spec: SpanLossSpec, logits: SpanLogits) -> SpanLossSpec:
-    form, device = (logits.start.shape[:1], torch.int64), logits.start.device
-    starts = gate.admit_constant("starts", spec.starts, form, device)
-    ends = gate.admit_constant("ends", spec.ends, form, device)
-    return SpanLossSpec(starts, ends, _admit_mask(spec.mask, logits))
-
-
-def _admit_search_spec(spec: BestSpansSpec, logits: SpanLogits) -> BestSpansSpec:
-    check_positive(max_len=spec.max_len, top_k=spec.top_k)
-    max_len = min(spec.max_len, max(logits.start.shape[1], 1))
-    return BestSpansSpec(_admit_mask(spec.mask, logits), int(max_len), int(spec.top_k))
+def _admit_search(spec: BestSpansSpec, logits: SpanLogits) -> None:
+    if spec.top_k < 1 or not 1 <= spec.max_len <= max(logits.start.shape[1], 1):
+        raise ValueError(f"got top_k = {spec.top_k} and max_len = {spec.max_len}")
+    _admit_mask(spec.mask, logits)
 
 
 def _reference_loss(spec: SpanLossSpec, logits: SpanLogits) -> list[Tensor]:
     return [reference.span_loss(*logits, spec.starts, spec.ends, _full(spec.mask, logits))[None]]
 
 
-_LOSS = Parts(SpanLossSpec, SpanLogits, SpanLossOutputs, SpanLossSaved)
-_SEARCH = Parts(BestSpansSpec, SpanLogits, BestSpansOutputs, Nothing)
-_fused_loss = FusedOp(Passes("span_loss", _LOSS, _loss_forms, _admit_loss_spec, _reference_loss))
-_fused_search = FusedOp(Passes("best_spans", _SEARCH, _search_forms, _admit_search_spec, None))
+def _loss_probe(batch: probes.Batch) -> probes.Problem:
+    rest = (batch.p_lengths // 2, batch.p_lengths - 1, batch.p_mask)
+    logits = batch.random(3.0, batch.sizes[:2], batch.sizes[:2])
+    return probes.Problem(lambda start, end: [span_loss(start, end, *rest)], logits)
+
+
+def _search_probe(batch: probes.Batch) -> probes.Problem:
+    logits = batch.random(3.0, batch.sizes[:2], batch.sizes[:2])
+    return probes.Problem(partial(best_spans, mask=batch.p_mask, top_k=3), logits)
+
+
+_loss = Op("span_loss", SpanLossCall, _loss_signature, _admit_loss, _loss_probe, _reference_loss)
+_search = Op("best_spans", BestSpansCall, _search_signature, _admit_search, _search_probe)
 
 
 def _checked_mask(start_logits: Tensor, end_logits: Tensor, mask: Tensor | None) -> Tensor | None:
@@ -106,9 +110,10 @@ def _check_gold(starts: Tensor, ends: Tensor, steps: int, mask: Tensor | None) -
             if (0 <= position < steps and is_real((b, position))) or firsts[b] == IGNORED:
                 continue
             if real is None or real[b].any():
+                cause = ", which the mask marks as padding" if 0 <= position < steps else ""
                 raise ValueError(
-                    f"{name} must be real positions below {steps}; got {name}[{b}] = {position}. "
-                    f"A start of {IGNORED} leaves an example out"
+                    f"{name} must be real positions below {steps}; got {name}[{b}] = {position}"
+                    f"{cause}. A start of {IGNORED} leaves an example out"
                 )
 
 
@@ -131,15 +136,11 @@ def span_loss(
     if readable(starts) and readable(ends) and steps:
         _check_gold(starts, ends, steps, mask)
     starts, ends = moved(starts, start_logits.device), moved(ends, start_logits.device)
-    if outputs := _fused_loss.shortcut((starts, ends, mask), (start_logits, end_logits)):
-        return outputs[0].view(())
-
     backend, logits = _choose("span_loss", start_logits, end_logits, mask)
     if backend == "reference":
-        backends.record("span_loss", backend)
+        context.record("span_loss", backend)
         return reference.span_loss(*logits, starts, ends, _full(mask, logits))
-    (loss,), _ = _fused_loss(backend, SpanLossSpec(starts, ends, mask), logits)
-    return loss.view(())
+    return _loss(backend, SpanLossSpec(starts, ends, mask), logits)[0].view(())
 
 
 def best_spans(
@@ -157,12 +158,9 @@ def best_spans(
     """
     check_positive(max_len=max_len, top_k=top_k)
     mask = _checked_mask(start_logits, end_logits, mask)
-    start, end = start_logits.detach(), end_logits.detach()
-    spec = BestSpansSpec(mask, min(max_len, max(start.shape[1], 1)), top_k)
-    if not (outputs := _fused_search.shortcut(spec, (start, end))):
-        backend, logits = _choose("best_spans", start, end, mask)
-        if backend == "reference":
-            backends.record("best_spans", backend)
-            return reference.best_spans(*logits, _full(mask, logits), spec.max_len, top_k)
-        outputs, _ = _fused_search(backend, spec, logits)
-    return outputs[0], outputs[1], outputs[2]
+    max_len, top_k = min(int(max_len), max(start_logits.shape[1], 1)), int(top_k)
+    backend, logits = _choose("best_spans", start_logits.detach(), end_logits.detach(), mask)
+    if backend == "reference":
+        context.record("best_spans", backend)
+        return reference.best_spans(*logits, _full(mask, logits), max_len, top_k)
+    return tuple(_search(backend, BestSpansSpec(mask, max_len, top_k), logits))

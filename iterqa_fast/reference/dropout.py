@@ -35,11 +35,11 @@ def _hashes(keys: Tensor, columns: Tensor) -> Tensor:
 
 
 def dropout(x: Tensor, rate: float, seed: Tensor, owners: Tensor | None = None) -> Tensor:
-    """x [R, D], an int64 seed [1] -> x / (1 - rate), or zero with probability `rate`.
+    """x [..., D], an int64 seed [1] -> x / (1 - rate), or x * 0 with probability `rate`.
 
     Given each row's owner, [R], the rows of one owner share a mask.
     """
-    rows, columns = (torch.arange(n, device=x.device) for n in x.shape)
+    rows, columns = (torch.arange(n, device=x.device) for n in (x.shape[:-1].numel(), x.shape[-1]))
     keys = _row_keys(seed, rows if owners is None else owners)
     kept = _hashes(keys[:, None], columns) >= int(rate * 2**32)
-    return torch.where(kept, x * (1 / (1 - rate)), 0)
+    return x * kept.view(x.shape) * (1 / (1 - rate))

@@ -310,11 +310,20 @@ class EmbedOutputs(NamedTuple):
 EmbedCall = Call[EmbedSpec, EmbedInputs, EmbedOutputs, Nothing]
 
 
-class DropoutCall(NamedTuple):
+class DropoutSpec(NamedTuple):
     """The mask is a function of the seed, so backward is the same call on the gradient."""
 
     rate: float  # above 0 and below 1
     seed: Tensor  # [1] int64
     owners: Tensor | None  # [R] int64: rows with one owner share a mask; None for one each
+
+
+class DropoutInputs(NamedTuple):
     x: Tensor  # [R, D]
+
+
+class DropoutOutputs(NamedTuple):
     y: Tensor  # [R, D]
+
+
+DropoutCall = Call[DropoutSpec, DropoutInputs, DropoutOutputs, Nothing]

@@ -20,7 +20,6 @@ _DTYPES = {
     torch.int8: 6,
 }
 _pack_tensor = struct.Struct("5q").pack
-_pack_context = struct.Struct("4q").pack
 _pack_integer = struct.Struct("q").pack
 _pack_float = struct.Struct("d").pack
 _ABSENT = _pack_tensor(0, 0, 0, 0, 0)
@@ -28,22 +27,22 @@ _SCRATCH_SLOTS = 4
 _COMPILERS = {"cpu": "a C++ compiler", "cuda": "nvcc"}
 
 
-def _append(parts: list[bytes], values: Sequence[Any]) -> None:
-    for value in values:
+def _packed(values: Sequence[Any]) -> bytes:
+    """The values as a struct's members, with each tuple's own in its place."""
+    parts, pending = [], [*reversed(values)]
+    while pending:
+        value = pending.pop()
         if value is None:
             parts.append(_ABSENT)
-        elif type(value) is int or type(value) is bool:
-            parts.append(_pack_integer(value))
         elif isinstance(value, tuple):
-            _append(parts, value)
+            pending += reversed(value)
         elif isinstance(value, Tensor):
-            shape = value.shape
+            shape, dtype = value.shape, _DTYPES[value.dtype]
             cols, stride = (shape[1], value.stride()[0]) if len(shape) == 2 else (1, 1)
-            parts.append(
-                _pack_tensor(value.data_ptr(), shape[0], cols, stride, _DTYPES[value.dtype])
-            )
-        else:  # a float, or one of numpy's integers
+            parts.append(_pack_tensor(value.data_ptr(), shape[0], cols, stride, dtype))
+        else:
             parts.append((_pack_float if isinstance(value, float) else _pack_integer)(value))
+    return b"".join(parts)
 
 
 class Library:
@@ -70,11 +69,8 @@ class Library:
         stream: int = 0,
     ) -> bytes:
         """An `IqContext`, then the call's values. Its tensors must outlive the result's use."""
-        parts = [_pack_context(threads, isa, device, stream)]
-        _append(parts, scratch)
-        parts.append(_ABSENT * (_SCRATCH_SLOTS - len(scratch)))
-        _append(parts, call)
-        return b"".join(parts)
+        unused = [None] * (_SCRATCH_SLOTS - len(scratch))
+        return _packed([threads, isa, device, stream, *scratch, *unused, *call])
 
     def call(self, entry: str, packed: bytes) -> None:
         """Call `iq_<entry>`, and raise the failure that it reports."""

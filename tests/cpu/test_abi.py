@@ -34,7 +34,6 @@ def test_every_field_has_the_same_place_and_type():
     parts = {name: x for name, x in parts.items() if "Embed" not in name}  # only Triton has it
     assert len(parts) > 15
     asserted = [claim for name, fields in parts.items() for claim in claims(f"Iq{name}", fields)]
-    asserted += claims("IqDropout", contract.DropoutCall, "sizeof(IqContext)")
     source = '#include <cstddef>\n#include <type_traits>\n#include "iterqa.h"\n'
     source += "".join(f"static_assert({claim});\n" for claim in asserted)
     command = ["c++", "-std=c++17", "-fsyntax-only", f"-I{INCLUDE}", "-xc++", "-"]

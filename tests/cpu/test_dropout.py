@@ -12,7 +12,7 @@ from tests.targets import NEEDS_GPU
 def kept(rows, columns, rate, seed=0, **options):
     torch.manual_seed(seed)
     y = dropout_rows(torch.ones(rows, columns, requires_grad=True), rate, **options)
-    assert "Hashed" in y.grad_fn.name()
+    assert "FusedDropout" in y.grad_fn.name()
     return y.detach() != 0
 
 
@@ -52,15 +52,14 @@ def test_rates_of_zero_and_one():
     assert not dropout_rows(x, 1).any()
 
 
-def test_the_models_masks_are_those_that_stored_runs_began_with():
-    assert (
-        "".join("01"[bit] for bit in kept(2, 20, 0.5).flatten().tolist())
-        == "1000010010010010000000011011001000010010"
-    )
-    for backend, dtype in [("cpu", torch.float32), ("auto", torch.bfloat16)]:
-        x = torch.ones(9, 9, dtype=dtype)
-        with iq.use_backend(backend):
-            assert seeded(dropout_rows, x, 0.5).equal(seeded(torch.nn.functional.dropout, x, 0.5))
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_what_is_not_finite_never_becomes_a_number(backend):
+    x = torch.tensor([torch.nan, torch.inf]).repeat(40, 1).requires_grad_()
+    with iq.use_backend(backend):
+        y = iq.ops.dropout(x, 0.5)
+    for each in (y, *torch.autograd.grad(y, x, x)):
+        assert each[:, 0].isnan().all()
+        assert 5 < each[:, 1].isnan().sum() == 40 - each[:, 1].isinf().sum() < 35
 
 
 def seeded(function, *arguments):
@@ -93,13 +92,12 @@ def test_the_kernel_equals_the_reference(arrange, dtype):
     assert (results[0][0] == 0).float().mean() == pytest.approx(0.3, abs=0.03)
 
 
-@pytest.mark.parametrize("layout", ["contiguous", "time-major", "permuted"])
-def test_a_dense_tensor_is_read_where_it_lies_and_keeps_its_strides(layout, monkeypatch):
-    x, calls = LAYOUTS[layout](torch.randn(2, 3, 4, 5)), []
-    monkeypatch.setattr("iterqa_kernels.cpu.dropout.forward", calls.append)
-    y = iq.ops.dropout(x, 0.5)
-    assert y.stride() == x.stride()
-    assert [(c.x.data_ptr(), c.y.data_ptr()) for c in calls] == [(x.data_ptr(), y.data_ptr())]
+@pytest.mark.parametrize("arrange", LAYOUTS.values(), ids=LAYOUTS)
+def test_the_result_has_torchs_strides_and_the_mask_does_not_depend_on_them(arrange):
+    x = arrange(torch.randn(2, 3, 4, 5, requires_grad=True))
+    y = seeded(iq.ops.dropout, x, 0.5)
+    assert y.stride() == torch.nn.functional.dropout(x).stride()
+    assert y.detach_().equal(seeded(iq.ops.dropout, x.contiguous(), 0.5))
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])

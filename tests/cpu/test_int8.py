@@ -5,7 +5,7 @@ import torch
 
 import iterqa_fast as iq
 from iterqa_fast.ops import int8_recurrence as op
-from iterqa_fast.ops._dispatch import layout
+from iterqa_fast.ops import layout
 from iterqa_fast.reference.int8_recurrence import round_weights
 from iterqa_kernels import int8_strips
 from iterqa_kernels.cpu import library

@@ -8,7 +8,7 @@ from torch.nn.utils import parametrize
 
 import iterqa_fast as iq
 from examples import accelerate_bidaf as example
-from iterqa_fast.ops._dispatch import crossover
+from iterqa_fast.ops import crossover
 from tests.nn.helpers import accelerated, call, compare
 from tests.targets import TARGETS
 
@@ -46,7 +46,7 @@ def test_the_report_says_what_was_converted_and_what_was_left():
     words = ["cpu kernel", "proj_size", "float64"]
     words += ["cpu kernel", "LSTMCell", "subclass", "replaced", "already"]
     assert all(word in line for word, line in zip(words, lines[:8], strict=True))
-    assert ["lengths=" in line for line in report.advice] == [True, False]
+    assert ["lengths=" in line for line in report.advice] == [True, False, False]
     assert "MatchLSTM" in report.advice[1]
 
 

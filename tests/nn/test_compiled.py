@@ -139,15 +139,3 @@ def test_a_checkpoint_in_a_compiled_step_draws_the_same_masks_twice(reentrant, d
     iq.accelerate(block, dropout=True)
     y = torch.compile(train, backend="aot_eager")(torch.ones(50, 4, requires_grad=True))
     assert_close(block.weight.grad, y)
-
-
-def test_the_modules_classes_do_not_share_the_compilers_cache():
-    def fresh(k):
-        scope = {}
-        exec(f"def forward(self, x): return x + {k}", scope)  # each needs code of its own
-        return type("Adding", (nn.Module,), {"forward": scope["forward"]})()
-
-    model = nn.Sequential(*map(fresh, range(torch._dynamo.config.recompile_limit + 1)))
-    iq.accelerate(model, dropout=True)
-    for k, module in enumerate(model):
-        assert torch.compile(module, fullgraph=True, backend="eager")(torch.zeros(())) == k

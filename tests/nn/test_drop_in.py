@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import iterqa_fast as iq
-from tests.nn.helpers import by_packing, call, compare, hx_of, outcome, states, twins
+from tests.nn.helpers import by_packing, call, compare, hx_of, outcome, states, tensors_in, twins
 from tests.targets import assert_close, padded
 
 pytestmark = pytest.mark.filterwarnings("ignore:dropout option adds dropout")
@@ -225,3 +225,20 @@ def test_autocast(cell, target, dtype):
     assert got["output 0"].dtype == got["output 1"].dtype == stock_dtype
     assert got["d weight_hh_l1"].dtype == torch.float32
     assert_close(got, outcome(use, stock, *inputs), 4 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("packs", [False, True])
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("given", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_a_stack_under_autocast_takes_any_input_as_stock_does(cell, given, narrow, packs):
+    def use(layer):
+        with torch.autocast("cpu", narrow):
+            return tensors_in(by_packing(layer, x, [2, 3]) if packs else layer(x))
+
+    (stock, ours), x = twins(4, 8, 2, cell=cell), torch.randn(3, 2, 4).to(given)
+    try:
+        want = use(stock.float())
+    except RuntimeError:
+        pytest.skip("torch refuses this pair of dtypes, or lacks it on this processor")
+    with iq.use_backend("cpu"):
+        torch.testing.assert_close(use(ours), want, rtol=0, atol=0.02)

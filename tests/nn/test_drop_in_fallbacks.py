@@ -8,8 +8,8 @@ from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pack_sequence
 
 import iterqa_fast as iq
-from iterqa_fast.ops import FallbackWarning
-from iterqa_fast.ops._dispatch import backends, cells, crossover, layout, precision
+from iterqa_fast.ops import FallbackWarning, cells, crossover, layout
+from iterqa_fast.ops._dispatch import backends, precision
 from tests.nn.helpers import by_packing, call, outcome, twins
 from tests.targets import assert_close, padded
 

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
 import iterqa_fast as iq
-from iterqa_fast.ops._dispatch import crossover
+from iterqa_fast.ops import crossover
 from tests.nn.helpers import accelerated, by_packing, call, compare, outcome, twins
 from tests.targets import TARGETS, assert_close
 
@@ -70,6 +70,16 @@ def test_weight_drop_with_two_calls_before_backward(target, as_attribute):
         lstm._parameters.pop("weight_hh_l0", None)
 
     compare(target, use, *pair, torch.randn(2, 2, 4))
+
+
+def test_weight_drop_through_the_flat_weights(cell):
+    def use(layer, x):
+        layer._flat_weights[1] = layer.weight_hh_l0 * mask.to(x)
+        return layer(x)
+
+    pair = twins(4, 3, cell=cell)
+    mask = torch.rand_like(pair[1].weight_hh_l0) > 0.5
+    compare(CPU, use, *pair, torch.randn(3, 2, 4))
 
 
 def test_parametrized_and_pruned_weights(target):

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import iterqa_fast as iq
-from iterqa_fast.ops._dispatch.ragged import ragged
+from iterqa_fast.ops.layout import ragged
 from tests.nn.helpers import by_packing, compare, outcome
 from tests.targets import assert_close, padded, targets_of
 
@@ -76,12 +76,17 @@ def test_bilstm_drops_out_between_layers_only():
         torch.manual_seed(4)
         return layer(x)
 
-    stock = nn.LSTM(D, 3, 3, batch_first=True, dropout=0.5, bidirectional=True)
+    def by_hand(x):
+        for k in range(3):
+            x = iq.ops.dropout(x, 0.5, ours.training and k > 0)
+            x = iq.ops.lstm(x, stock.all_weights[2 * k : 2 * k + 2])[0]
+        return x
+
+    stock = nn.LSTM(D, 3, 3, batch_first=True, bidirectional=True)
     ours, x = iq.nn.BiLSTM(D, 3, 3, dropout=0.5), torch.randn(1, M, D)
     ours.load_state_dict(stock.state_dict())
     for training in (True, False):
-        want = seeded(stock.train(training), x)[0]
-        torch.testing.assert_close(seeded(ours.train(training), x), want)
+        torch.testing.assert_close(seeded(ours.train(training), x), seeded(by_hand, x))
 
 
 @pytest.mark.parametrize(("scale", "second_level"), [(1.0, False), (0.4, True)])

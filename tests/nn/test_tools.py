@@ -18,10 +18,11 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import iterqa_fast as iq
-from tests.nn.helpers import hx_of, states
+from tests.nn.helpers import hx_of, states, tensors_in
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning",
+    "ignore:`torch.jit:FutureWarning",
     "ignore::torch.jit.TracerWarning",
     "error::iterqa_fast.ops.FallbackWarning",
 )
@@ -182,6 +183,30 @@ def test_onnx_export(cell, kind, dynamo, tmp_path):
     session, arguments = runtime.InferenceSession(tmp_path / "model.onnx"), inputs(kind, (4, 1))
     feed = {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), arguments, strict=True)}
     assert_close(torch.from_numpy(session.run(None, feed)[0]), ours(*arguments))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("name", ["BiLSTM", "BiGRU", "LSTM", "GRU"])
+def test_the_default_onnx_exporter_keeps_the_time_axis_free(name, tmp_path):
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            options = {} if name.startswith("Bi") else {"batch_first": True, "bidirectional": True}
+            self.rnn = getattr(iq.nn, name)(4, 3, 2, **options)
+
+        def forward(self, x, lengths):
+            return tensors_in(self.rnn(x, lengths=lengths))
+
+    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    model, path, free = Encoder().eval(), tmp_path / "model.onnx", torch.export.Dim.DYNAMIC
+    torch.onnx.export(model, inputs(WithLengths), path, dynamic_shapes=({0: free, 1: free}, [free]))
+    assert name.removeprefix("Bi") in {node.op_type for node in onnx.load(path).graph.node}
+    session = runtime.InferenceSession(path)
+    for steps, lengths in ((3, [3, 1]), (7, [2, 0, 7])):
+        x, lengths = torch.randn(len(lengths), steps, 4), torch.tensor(lengths)
+        found = session.run(None, {"x": x.numpy(), "lengths": lengths.numpy()})
+        assert_close([*map(torch.from_numpy, found)], model(x, lengths))
 
 
 @pytest.mark.filterwarnings("ignore:The tensor attributes")

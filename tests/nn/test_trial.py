@@ -12,8 +12,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import iterqa_fast as iq
-from iterqa_fast.nn import trial
-from iterqa_fast.ops._dispatch import backends, crossover
+from iterqa_fast.nn.accelerate import trial
+from iterqa_fast.ops import crossover
+from iterqa_fast.ops._dispatch import backends
 
 X = torch.randn(5, 2, 4, generator=torch.Generator().manual_seed(0))
 
@@ -96,6 +97,31 @@ def test_it_leaves_weights_gradients_buffers_and_random_states_as_they_were(cost
     assert_close(state(), before, rtol=0, atol=0)
     assert model.dense.weight_ih_l0.grad is grad
     assert hooked == [1]
+
+
+def test_what_a_model_sets_up_on_its_first_batch_is_undone(costs):
+    class Calibrating(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn, self.head = nn.GRU(4, 3), nn.LazyLinear(1)
+            self.ready, self.log, self.total = False, {"sizes": []}, torch.zeros(())
+            self.register_buffer("mean", torch.zeros(4))
+
+        def forward(self, x):
+            if not self.ready:
+                self.ready, self.first = True, x
+                self.mean.copy_(x.mean((0, 1)))
+                self.register_buffer("spread", x.std())
+            self.log["sizes"].append(len(x))
+            self.total += 1
+            return self.head(self.rnn(x - self.mean)[0]).sum()
+
+    model = Calibrating()
+    assert iq.accelerate(model, trial=lambda: model(X)).trials["rnn"].kept
+    assert (model.ready, model.log, model.total, model.mean.any()) == (False, {"sizes": []}, 0, 0)
+    assert not {"first", "spread"} & set(dir(model))
+    assert model(X).isfinite()
+    assert_close(model.mean, X.mean((0, 1)))
 
 
 def test_a_slower_kernel_is_dropped_until_another_trial_or_restore(costs, cell):

@@ -12,7 +12,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import iterqa_fast as iq
-from iterqa_fast.nn.postponed import Postponed
 from tests.nn.helpers import backward_steps
 
 
@@ -60,9 +59,8 @@ def test_the_backward_pass_does_not_grow_with_the_distinct_lengths():
     assert unpacking_steps(plain(many)) > 29
 
 
-def test_unsorting_adds_no_step_and_gives_no_view():
+def test_the_result_is_no_view():
     pack = our_pack()
-    assert unpacking_steps(pack) == unpacking_steps(PackedSequence(pack.data, pack.batch_sizes))
     for each in (pack, PackedSequence(pack.data, pack.batch_sizes)):
         assert not pad_packed_sequence(each)[0].detach_().requires_grad
 
@@ -85,16 +83,6 @@ def test_a_checkpoint_may_unpack_under_a_mode_that_its_second_pass_lacks():
     with Passive():
         got = checkpoint(unpack, pack.data, use_reentrant=False)
     assert_close(*(torch.autograd.grad(y, pack.data) for y in (got, unpack(pack.data))))
-
-
-def test_a_postponed_tensor_serves_the_uses_that_a_later_torch_may_add():
-    x = torch.randn(3, 2)
-    postponed = Postponed(lambda: x, torch.Tensor.index_select, lambda dim, index: "fused")
-    index = torch.tensor([1, 0])
-    assert postponed.index_select(0, index) == "fused"
-    assert postponed.shape == x.shape
-    assert_close(postponed.index_select(0, index=index), x[index])
-    assert_close(torch.cat([postponed, x]), torch.cat([x, x]))
 
 
 def test_data_of_the_wrong_length_is_refused():

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import iterqa_fast as iq
-from iterqa_fast.ops._dispatch.ragged import ragged
 from iterqa_fast.ops.attention import attention_rows
+from iterqa_fast.ops.layout import ragged
 from tests.targets import (
     assert_close,
     check,

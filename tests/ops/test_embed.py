@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import iterqa_fast as iq
-from iterqa_fast.ops._dispatch import backends, ragged
+from iterqa_fast.ops import layout
+from iterqa_fast.ops._dispatch import backends
 from iterqa_fast.ops.embed import Texts, embed
 from tests.targets import targets_of
 
@@ -35,7 +36,7 @@ def laid_out(device, *both):
 def test_the_kernel_lays_a_batch_out_as_plain_pytorch_does(
     target, monkeypatch, lengths, steps, capacity
 ):
-    monkeypatch.setattr(ragged, "readable", lambda _: False)
+    monkeypatch.setattr(layout, "readable", lambda _: False)
     batch = len(lengths)
     passages = torch.randint(10, (batch, steps + 2))[:, 2:], torch.tensor(lengths), capacity
     questions = torch.randint(10, (batch, 3)).int(), torch.randint(4, (batch,)), 3 * batch - 1

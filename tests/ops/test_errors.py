@@ -6,8 +6,8 @@ import torch
 
 import iterqa_fast as iq
 from iterqa_fast import nn, ops
-from iterqa_fast.ops._dispatch import layout
-from iterqa_fast.ops._dispatch.ragged import ragged
+from iterqa_fast.ops import layout
+from iterqa_fast.ops.layout import ragged
 
 P, Q, LOGITS = torch.zeros(2, 5, 4), torch.zeros(2, 3, 4), torch.zeros(2, 5)
 MASK = torch.tensor([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0]])
@@ -66,7 +66,7 @@ VALUE_ERRORS = {
     r"w_q must have shape \[30, 4\]": lambda: match(weights=replaced(MATCH, 1, MATCH[2])),
     r"end_logits must have shape \[2, 5\]": lambda: loss(end=LOGITS[:, :4]),
     r"below 5; got starts\[0\] = 5": lambda: loss(starts=[5, 0]),
-    r"real positions below 5; got ends\[1\] = 2": lambda: loss(ends=[1, 2]),
+    r"real positions below 5; got ends\[1\] = 2, which the mask": lambda: loss(ends=[1, 2]),
     r"ends must have shape \[2\]": lambda: loss(ends=[1]),
     "max_len must be a positive integer; got 0": lambda: ops.best_spans(LOGITS, LOGITS, max_len=0),
     "top_k must be a positive integer; got 1.5": lambda: ops.best_spans(LOGITS, LOGITS, top_k=1.5),

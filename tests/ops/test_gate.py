@@ -80,7 +80,7 @@ def test_a_subclass_in_any_argument_gets_the_references_result(op, kind):
     for name, tensor in inputs.items():
         wrapped = inputs | {name: kind(tensor)}
         if name in ("starts", "ends"):
-            with pytest.raises(TypeError, match=f"{name}: it takes plain tensors"):
+            with pytest.raises(TypeError, match=f"{name}.*: it takes plain tensors"):
                 function(**wrapped)
             continue
         assert_close(dict(enumerate(function(**wrapped))), want)

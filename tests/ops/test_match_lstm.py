@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import iterqa_fast as iq
-from iterqa_fast.ops._dispatch.ragged import ragged
+from iterqa_fast.ops.layout import ragged
 from iterqa_fast.ops.match_lstm import match_lstm_rows
 from tests.targets import (
     assert_close,

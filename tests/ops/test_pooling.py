@@ -1,6 +1,6 @@
 import torch
 
-from iterqa_fast.ops._dispatch.ragged import ragged
+from iterqa_fast.ops.layout import ragged
 from iterqa_fast.ops.pooling import pool_rows, score_rows
 from tests.targets import check
 

@@ -4,8 +4,9 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import iterqa_fast as iq
-from iterqa_fast.ops._dispatch import backends, cells, layout
-from iterqa_fast.ops._dispatch.ragged import ragged
+from iterqa_fast.ops import cells, layout
+from iterqa_fast.ops._dispatch import backends
+from iterqa_fast.ops.layout import ragged
 from iterqa_fast.ops.recurrence import recurrence
 from tests.targets import (
     assert_close,

@@ -8,8 +8,9 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import iterqa_fast as iq
-from iterqa_fast.ops._dispatch import backends, cells, layout, stock
-from iterqa_fast.ops._dispatch.ragged import ragged
+from iterqa_fast.ops import cells, layout, stock
+from iterqa_fast.ops._dispatch import backends
+from iterqa_fast.ops.layout import ragged
 from iterqa_fast.ops.recurrence import recurrence
 from tests.nn.helpers import by_packing, outcome
 from tests.nn.test_layers import P_LENGTHS, Q_LENGTHS, D, M, match_lstm, one_by_one, texts
@@ -67,10 +68,9 @@ def test_the_stock_path_keeps_autocasts_dtype_and_never_sorts_in_backward(kind, 
         return cells.LSTM.stock(*arguments)
 
     weights = [[w.bfloat16() for w in torch.nn.LSTM(5, 3).all_weights[0]]]
-    call = torch.ones(1, 2, 5).bfloat16(), torch.tensor([2]), weights, (y.new_zeros(1, 1, 3),) * 2
+    call = torch.ones(1, 2, 5).bfloat16(), layout.grid(1, 2, torch.tensor([2])), weights
     with torch.autocast("cpu", torch.bfloat16):
-        for run in (stock.padded, stock.packed):
-            run(cells.LSTM._replace(stock=cudnn), *call)
+        stock.recurrence(cells.LSTM._replace(stock=cudnn), *call, (y.new_zeros(1, 1, 3),) * 2, True)
 
 
 @pytest.mark.parametrize(("lengths", "steps"), [([3, 0, 1], 3), ([0, 0], 2), ([0], 0), ([], 4)])

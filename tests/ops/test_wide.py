@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from iterqa_fast.ops._dispatch import layout
+from iterqa_fast.ops import layout
 from iterqa_kernels import native
 from iterqa_kernels.cuda import recurrence as kernels
 from tests.ops import test_recurrence

@@ -10,11 +10,11 @@ from functools import partial
 import torch
 
 import iterqa_fast as iq
-from iterqa_fast.ops._dispatch import layout
-from iterqa_fast.ops._dispatch.cells import GRU, LSTM
-from iterqa_fast.ops._dispatch.ragged import ragged
+from iterqa_fast.ops import layout
 from iterqa_fast.ops.attention import attention_rows
+from iterqa_fast.ops.cells import GRU, LSTM
 from iterqa_fast.ops.embed import Texts, embed
+from iterqa_fast.ops.layout import ragged
 from iterqa_fast.ops.recurrence import recurrence
 
 

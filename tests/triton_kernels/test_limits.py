@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import iterqa_fast as iq
-from iterqa_fast.ops._dispatch import backends, layout, probes
+from iterqa_fast.ops import layout
+from iterqa_fast.ops._dispatch import backends, probes
 from iterqa_fast.ops.attention import attention_rows
 from tests.ops import test_attention
 from tests.targets import TARGETS, check, check_16_bit

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_map_only
 
 import iterqa_fast as iq
 from iterqa_fast.models import tables
-from iterqa_fast.ops import spans
-from iterqa_fast.ops._dispatch import checks, compat, gate, ragged
+from iterqa_fast.ops import layout, spans
+from iterqa_fast.ops._dispatch import checks, compat
 from iterqa_fast.training import muon
 from iterqa_fast.training.steps import PlainStep, StaticStep
 from tests import emulator
@@ -71,10 +71,9 @@ def fused_dropout(x, rate):
 def as_on_a_gpu(backend):
     """The host neither reads lengths nor copies them, and a dispatch mode changes no call."""
     with contextlib.ExitStack() as stack:
-        for module in (checks, ragged, spans):
+        for module in (checks, layout, spans):
             stack.enter_context(mock.patch.object(module, "readable", return_value=False))
-        stack.enter_context(mock.patch.object(gate, "admit_constant", lambda _name, x, *_: x))
-        stack.enter_context(mock.patch.object(compat, "in_dispatch_mode", return_value=False))
+        stack.enter_context(mock.patch.object(compat, "_count_modes", return_value=0))
         stack.enter_context(mock.patch.object(tables, "sums_with_atomics", return_value=True))
         stack.enter_context(mock.patch.object(muon, "pads", return_value=True))
         stack.enter_context(iq.use_backend(backend))

@@ -14,7 +14,7 @@ from iterqa_fast.answering.export.layers import traceable
 from iterqa_fast.data import spell
 from iterqa_fast.errors import InputError
 from iterqa_fast.models.reader import reads_spellings
-from iterqa_fast.ops._dispatch.backends import use_backend
+from iterqa_fast.ops._dispatch.context import use_backend
 
 OPSET = 17
 INPUTS = {

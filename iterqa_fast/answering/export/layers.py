@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from iterqa_fast.nn import BiGRU, BiLSTM, MatchLSTM
-from iterqa_fast.ops._dispatch.layout import Layout, Padder
+from iterqa_fast.ops.layout import Layout, Padder
 
 
 class _OnnxRecurrence(torch.autograd.Function):

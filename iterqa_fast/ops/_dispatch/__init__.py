@@ -1,1 +1,1 @@
-"""What the ops share: checks, layouts, the choice of a back end, and autograd. Internal."""
+"""What the ops share: argument checks, the choice of a back end, the gate, and autograd."""

@@ -12,9 +12,6 @@ from . import backends, compat
 
 Integers = Tensor | Sequence[int] | np.ndarray
 
-_USUAL = [(dtype, torch.strided) for dtype in (torch.float32, torch.bfloat16, torch.float16)]
-_HOST = torch.device("cpu")
-
 
 def check_positive(**values: Any) -> None:
     for name, value in values.items():
@@ -42,35 +39,16 @@ def check_tensor(
 
     It must share its device with `like` and, outside autocast, its dtype.
     """
-    _check_shape(name, tensor, shape)
+    _check_shape(name, tensor, shape, like)
     if not tensor.is_floating_point():
         raise TypeError(f"{name} must have a floating-point dtype; got {tensor.dtype}")
-    if like is None:
+    if like is None or tensor.dtype == like.dtype:
         return
-    _check_device(name, tensor, like)
-    if tensor.dtype != like.dtype and compute_dtype(tensor) != compute_dtype(like):
+    if compute_dtype(tensor) != compute_dtype(like):
         raise TypeError(
             f"{name} has dtype {tensor.dtype} but the input has {like.dtype}; "
             "convert one with .to(), or use torch.autocast"
         )
-
-
-def check_text(name: str, x: Any, shape: tuple[str, str, str]) -> None:
-    """`check_tensor` for a batch of sequences of any size, and quick where all is well."""
-    if not (type(x) is Tensor and x.dim() == 3 and (x.dtype, x.layout) in _USUAL):
-        check_tensor(name, x, shape)
-
-
-def check_texts(p: Any, q: Any) -> None:
-    """The same for passages [B, M, D] and their questions [B, N, D]."""
-    check_text("p", p, ("B", "M", "D"))
-    if type(q) is Tensor and q.dim() == 3 and q.shape[::2] == p.shape[::2] and _kind(q) == _kind(p):
-        return
-    check_tensor("q", q, (p.shape[0], "N", p.shape[2]), p)
-
-
-def _kind(x: Tensor) -> tuple[Any, ...]:
-    return x.dtype, x.device, x.layout
 
 
 def check_state_pair(name: str, state: Any) -> None:
@@ -81,7 +59,9 @@ def check_state_pair(name: str, state: Any) -> None:
         raise TypeError(f"{name} must be a pair of tensors (h0, c0); got ({kinds})")
 
 
-def _check_shape(name: str, tensor: Any, shape: Sequence[int | str]) -> None:
+def _check_shape(
+    name: str, tensor: Any, shape: Sequence[int | str], like: Tensor | None = None
+) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor; got {type(tensor).__name__}")
     if tensor.layout is not torch.strided:
@@ -94,10 +74,7 @@ def _check_shape(name: str, tensor: Any, shape: Sequence[int | str]) -> None:
         raise ValueError(
             f"{name} must have shape [{', '.join(map(str, shape))}]; got {list(sizes)}"
         )
-
-
-def _check_device(name: str, tensor: Tensor, like: Tensor) -> None:
-    if tensor.device != like.device:
+    if like is not None and tensor.device != like.device:
         raise ValueError(
             f"{name} is on device {tensor.device} but the input is on {like.device}; "
             "move one with .to()"
@@ -106,8 +83,6 @@ def _check_device(name: str, tensor: Tensor, like: Tensor) -> None:
 
 def as_integers(name: str, values: Integers, count: int) -> Tensor:
     """An int64 tensor [count], on the device where the values are."""
-    if type(values) is Tensor and (values.dtype, values.shape) == (torch.int64, (count,)):
-        return values
     if isinstance(values, np.ndarray):
         values = values.copy()  # torch refuses negative strides
     if not isinstance(values, Tensor):
@@ -123,10 +98,13 @@ def as_integers(name: str, values: Integers, count: int) -> Tensor:
 
 def readable(tensor: Tensor) -> bool:
     """Whether looking at the values neither waits for a device nor spoils a recorded graph."""
-    if not tensor.is_cpu or compat.is_making_a_graph() or compat.is_jit_tracing():
+    if not tensor.is_cpu or compat.is_making_a_graph():
         return False
-    if compat.hides_its_values(tensor):
-        return False
+    if compat.is_transformed():
+        try:
+            tensor.tolist()
+        except RuntimeError:  # `vmap` and `functionalize` hide the values
+            return False
     return type(tensor) is Tensor or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
@@ -138,17 +116,13 @@ def as_array(tensor: Tensor) -> np.ndarray:
     return np.array(tensor.tolist(), dtype).reshape(tensor.shape)
 
 
-def as_lengths(
-    name: str, lengths: Integers, batch: int, steps: int, device: torch.device
-) -> Tensor:
-    """int64 [batch] on `device`. Bad lengths on the host raise; kernels clamp the others."""
-    return counted_lengths(name, lengths, batch, steps, device)[0]
-
-
 def counted_lengths(
     name: str, lengths: Integers, batch: int, steps: int, device: torch.device
 ) -> tuple[Tensor, int]:
-    """`as_lengths`, and their sum if the host can read them, or else -1."""
+    """int64 [batch] on `device`, and their sum if the host can read them, or else -1.
+
+    Bad lengths on the host raise; kernels clamp the others.
+    """
     lengths = as_integers(name, lengths, batch)
     if not readable(lengths):
         return moved(lengths, device), -1
@@ -159,7 +133,7 @@ def counted_lengths(
             f"{name} must lie between 0 and the padded length {steps}; "
             f"got {name}[{b}] = {values[b]}"
         )
-    if device != _HOST:  # from a copy: the upload of pinned memory would read it later
+    if device.type != "cpu":  # from a copy: the upload of pinned memory would read it later
         lengths = moved(lengths.clone(), device)
     return lengths, sum(values)
 
@@ -173,18 +147,12 @@ def as_mask(name: str, mask: Tensor | None, like: Tensor) -> Tensor | None:
     """A bool tensor over the first two dimensions of `like`."""
     if mask is None:
         return None
-    form = (torch.bool, like.shape[:2], like.device)
-    if type(mask) is Tensor and (mask.dtype, mask.shape, mask.device) == form:
-        return mask
-    _check_shape(name, mask, like.shape[:2])
-    _check_device(name, mask, like)
+    _check_shape(name, mask, like.shape[:2], like)
     return mask.bool()
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The tensor's dtype, or the one to which autocast would take it."""
-    if not torch.compiler.is_compiling() and not compat.is_any_autocast_enabled():
-        return tensor.dtype
     device = tensor.device.type
     if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
         eligible = tensor.is_floating_point() and tensor.dtype != torch.float64

@@ -1,179 +1,76 @@
-"""Every private name, of torch or Python, that the ops and layers use. Check them on upgrades."""
+"""What torch is doing round a call, and every private name of torch that this takes.
 
-import os
+A name is here only if correctness needs it and it has no public twin. Each has a substitute, so
+that a torch which lacks it costs a feature, and never an import or an ordinary call.
+"""
+
+import contextlib
+import functools
 import sys
-from collections.abc import Callable, Sequence
-from types import FrameType
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import nn
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_leaves, tree_map_only
-
-__all__ = ["tree_leaves", "tree_map_only"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-pack_padded_sequence = torch._pack_padded_sequence
-pad_packed_sequence = torch._pad_packed_sequence
-subclasses_ignored = torch._C.DisableTorchFunctionSubclass
-without_innermost_function_mode = torch.overrides._pop_mode_temporarily
-outside_compiled_graphs = torch._disable_dynamo  # `torch.compiler.disable` imports the compiler
-frame_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback  # set between graphs too
-scripted_overload = torch._jit_internal._overload_method
-MODULE_CALL = torch.nn.Module._call_impl.__code__
-# Reentrant checkpoints, other libraries' too, are autograd functions.
-CHECKPOINT_MODULES = ("torch.utils.checkpoint", "torch.autograd.function")
+
+def _private(path: str, substitute: Any) -> Any:
+    try:
+        return functools.reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        return substitute
 
 
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_dispatch_stack = torch.utils._python_dispatch._get_current_dispatch_mode_stack
-is_jit_tracing = torch._C._is_tracing
-_in_torch_func = torch._C._are_functorch_transforms_active
-_functorch = torch._C._functorch
+# Where modes cannot be counted, every call runs as an operator, which is right under all of them.
+_count_modes = _private("_C._len_torch_dispatch_stack", lambda: 1)
+_list_modes = _private("utils._python_dispatch._get_current_dispatch_mode_stack", list)
+_in_torch_func = _private("_C._are_functorch_transforms_active", lambda: False)
+_frames = _private("_C._dynamo.eval_frame", None)
 
-raw_variable = os.environ._data.get  # type: ignore[attr-defined]
-"""`os.environb.get`, which costs an exception for every variable that is not set."""
-
-_guards: Any = torch._C._dynamo.guards
-
-empty_strided_cpu = _guards._empty_strided_cpu
-"""`(shape, strides, dtype)`: how Inductor allocates, in a third of the time of `new_empty`."""
-
-reshaped_for_good: Callable[[Tensor, Sequence[int]], Tensor] = torch.ops.aten._unsafe_view.default
-"""`view` of a tensor that nothing else will use. Its result has none of the limits of a view."""
-
-
-def in_dispatch_mode() -> bool:
-    """Whether something, such as `make_fx` or a FLOP counter, watches every operator."""
-    return _dispatch_modes() > 0
+subclasses_ignored = _private("_C.DisableTorchFunctionSubclass", contextlib.nullcontext)
+scripted_overload = _private("_jit_internal._overload_method", lambda method: method)
 
 
 def is_traced() -> bool:
-    """Whether calls are being recorded, so that a kernel has to run as an operator."""
-    return torch.compiler.is_compiling() or in_dispatch_mode()
+    """Whether a compiler or a dispatch mode watches, so that a kernel has to run as an operator."""
+    return torch.compiler.is_compiling() or _count_modes() > 0
 
 
 def is_making_a_graph() -> bool:
-    """Whether calls are traced by one of torch's own tracers, and not merely watched."""
-    if torch.compiler.is_compiling():
+    """Whether one of torch's tracers records the calls, so that no value may be read."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return True
-    return in_dispatch_mode() and any(mode.is_infra_mode() for mode in _dispatch_stack())
+    return _count_modes() > 0 and any(mode.is_infra_mode() for mode in _list_modes())
 
 
-def is_transformed() -> bool:
-    """Whether a `torch.func` transform or forward-mode autograd is active."""
-    return _in_torch_func() or forward_ad._current_level >= 0
-
-
-def hides_its_values(tensor: Tensor) -> bool:
-    """Whether `vmap` or `functionalize` wraps a tensor. Other transforms let `tolist` through."""
-    while _functorch.is_gradtrackingtensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
-    return _functorch.is_functorch_wrapped_tensor(tensor)
-
-
-def blind_transform() -> str | None:
-    """The active transform, if any, that cannot use a kernel even as an operator."""
-    if torch._C._is_tracing():
-        return "torch.jit.trace"
-    if _in_torch_func():
-        return "a torch.func transform"
-    if forward_ad._current_level >= 0:
-        return "forward-mode autograd"
-    return "ONNX export" if torch.compiler.is_exporting() and in_onnx_export() else None
+def is_read_by_a_tool() -> bool:
+    """Whether an exporter, or a mode such as a FLOP counter, looks for operators that it knows."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting()
+    if _count_modes() > 0:  # a selective checkpoint has a mode too, but takes any operator
+        return any(type(mode).__module__ != "torch.utils.checkpoint" for mode in _list_modes())
+    return torch.jit.is_tracing() and in_onnx_export()
 
 
 def in_onnx_export() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
-def is_read_by_a_tool() -> bool:
-    """Whether an exporter or a dispatch mode is looking for operators that it knows."""
-    if torch.compiler.is_compiling():
-        return torch.compiler.is_exporting()
-    if in_dispatch_mode():  # a selective checkpoint has one too, but takes any operator
-        return any(type(mode).__module__ not in CHECKPOINT_MODULES for mode in _dispatch_stack())
-    return torch._C._is_tracing() and in_onnx_export()
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode autograd is active."""
+    return _in_torch_func() or getattr(forward_ad, "_current_level", -1) >= 0
 
 
-def is_watched() -> bool:
-    """Whether calls are traced, or a blind transform is active."""
-    return is_traced() or is_jit_tracing() or is_transformed()
-
-
-def has_saved_tensor_hooks() -> bool:
-    """Whether something, such as a non-reentrant checkpoint, handles what autograd saves."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-
-
-def may_be_recomputed() -> bool:
-    """Whether this is either pass of an activation checkpoint, or anything that might be one."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__") not in CHECKPOINT_MODULES:
-        frame = frame.f_back
-    return frame is not None or has_saved_tensor_hooks()
-
-
-def direct_apply(function: Any) -> Callable[..., Any]:
-    """An `autograd.Function`'s `apply`, less what it does for transforms, which never get here."""
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
-    return apply
-
-
-def intercepts_operators(kind: type[Tensor]) -> bool:
-    """Whether a tensor class gives operators a meaning of its own."""
-    handler = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
-    default: Any = Tensor.__torch_function__
-    inert = (default.__func__, torch._C._disabled_torch_function_impl)
-    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ or handler not in inert
-
-
-def is_virtual(tensor: Tensor) -> bool:
-    """Whether it is one of torch's own tensors whose values lie elsewhere, or nowhere."""
-    return tensor.is_meta or tensor._is_zerotensor() or torch._is_functional_tensor(tensor)
-
-
-def matcher(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """The compiler's test, in one call, that other tensors are like these, which are distinct.
-
-    It compares the class, dispatch keys, dtype, device, shape, strides and `requires_grad`.
-    """
-    guards = _guards.TensorGuards(
-        *tensors,
-        dynamic_dims_sizes=[list(x.shape) for x in tensors],
-        dynamic_dims_strides=[list(x.stride()) for x in tensors],
-    )
-    return guards.check
-
-
-def attributes(module: torch.nn.Module, groups: Sequence[Sequence[str]]) -> list[list[Any]]:
-    """`getattr` for each name, without its detour through an exception for a plain parameter."""
-    plain, shadowing = module._parameters, module.__dict__
-    return [
-        [plain[k] if k in plain and k not in shadowing else getattr(module, k) for k in names]
-        for names in groups
-    ]
-
-
-def weight_names(layer: torch.nn.RNNBase) -> list[list[str]]:
-    """Those of each direction of each layer."""
-    return layer._all_weights
-
-
-def forget_flat_weights(layer: torch.nn.RNNBase) -> None:
-    """Empties the lists in which a stock layer keeps its parameters a second time."""
-    layer._flat_weights_names, layer._flat_weights, layer._flat_weight_refs = [], [], []
-
-
-def forget_weight_norm(module: torch.nn.Module) -> None:
-    """Removes the hook that outlives that parametrization, and which cannot be pickled."""
-    hooks = module._load_state_dict_pre_hooks
-    for key, hook in list(hooks.items()):
-        if getattr(getattr(hook, "hook", hook), "__name__", None) == "_weight_norm_compat_hook":
-            del hooks[key]
+def blind_transform() -> str | None:
+    """The active transform, if any, that cannot use a kernel even as an operator."""
+    if torch.jit.is_tracing():
+        return "torch.jit.trace"
+    if is_transformed():
+        return "a torch.func transform" if _in_torch_func() else "forward-mode autograd"
+    return "ONNX export" if torch.compiler.is_exporting() and in_onnx_export() else None
 
 
 def constant_when_compiled(function: Function) -> Function:
@@ -182,21 +79,34 @@ def constant_when_compiled(function: Function) -> Function:
     return function
 
 
-def not_compiled_alone(function: Function, *, nor_its_callees: bool = True) -> Function:
+def not_compiled_alone(function: Function) -> Function:
     """Between graphs, the compiler takes up every function that eager code calls. Spare this one.
 
     Whatever torch calls back needs this, or its results are silently wrong: a backward pass loses
     its gradients, and a `__torch_function__` replays one `func`'s graph for the next. Unlike
-    `torch.compiler.disable`, it costs nothing, and the function can still be inlined in a graph.
+    `torch.compiler.disable`, it imports nothing, and the function can still be inlined in a graph.
     """
-    frames: Any = torch._C._dynamo.eval_frame
-    actions = frames._FrameAction
-    callees = actions.SKIP if nor_its_callees else actions.DEFAULT
-    strategy = frames._FrameExecStrategy(actions.SKIP, callees)
-    frames.set_code_exec_strategy(function.__code__, strategy)
+    try:
+        skip = _frames._FrameAction.SKIP
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+    except (AttributeError, TypeError):
+        return torch.compiler.disable(function)
     return function
 
 
-def innermost_function_mode() -> object:
-    """The `TorchFunctionMode` that an eager call would meet first, or None."""
-    return None if torch.compiler.is_compiling() else torch.overrides._get_current_function_mode()
+def flat_weights(layer: nn.RNNBase) -> list[Any]:
+    """The weights that the stock layer would use now. Weight drop may have written to this list."""
+    if not hasattr(layer, "_update_flat_weights"):
+        return [weight for direction in layer.all_weights for weight in direction]
+    layer._update_flat_weights()
+    return layer._flat_weights
+
+
+def forget_weights(module: nn.Module) -> None:
+    """Drop what outlives a layer's deleted parameters, and would keep it from being pickled."""
+    if isinstance(module, nn.RNNBase):
+        module._flat_weights_names, module._flat_weights, module._flat_weight_refs = [], [], []
+    hooks = getattr(module, "_load_state_dict_pre_hooks", {})
+    for key, hook in list(hooks.items()):
+        if getattr(getattr(hook, "hook", hook), "__name__", None) == "_weight_norm_compat_hook":
+            del hooks[key]

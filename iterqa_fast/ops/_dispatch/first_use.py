@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from . import precision
+from . import precision, probes
 
 _TOLERANCE, _TF32_TOLERANCE = 1e-4, 1e-2
 
@@ -26,13 +26,7 @@ def fault(backend: str, op: str, device: torch.device) -> str | None:
     return _faults[key]
 
 
-def is_checked(backend: str, op: str, device: torch.device) -> bool:
-    return (backend, op, device) in _faults
-
-
 def _examine(backend: str, op: str, device: torch.device) -> str | None:
-    from . import probes  # which imports the ops
-
     _wait_for(device)  # an error of the caller's own must not pass for ours
     try:
         # The caller may be autograd's thread for this device, and is waiting for this one.

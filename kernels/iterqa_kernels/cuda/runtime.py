@@ -27,7 +27,7 @@ class Runtime:
         return torch.cuda.current_device()
 
     def stream(self, index: int) -> int:
-        return torch._C._cuda_getCurrentRawStream(index)
+        return torch.cuda.current_stream(index).cuda_stream
 
     def bind(self, device: torch.device, *arguments: Any) -> Callable[[str], None]:
         """A function that calls `iq_<entry>` with one struct of the arguments, and does not wait.

@@ -4,14 +4,14 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from ..ops._dispatch import backends, compat
-from ..ops.int8_recurrence import Int8Layer, pack_layer
-from . import int8, swap
-from .bidirectional import Bidirectional, weight_names
-from .drop_in import PROJECTION_REFUSAL
-from .gru import GRU, BiGRU
-from .lstm import LSTM, BiLSTM
-from .match_lstm import MatchLSTM
+from ...ops._dispatch import backends, compat
+from ...ops.int8_recurrence import Int8Layer, pack_layer
+from .. import int8
+from ..bidirectional import Bidirectional, weight_names
+from ..drop_in import PROJECTION_REFUSAL
+from ..match_lstm import MatchLSTM
+from ..rnn import GRU, LSTM, BiGRU, BiLSTM
+from . import swap
 from .report import Report, shown
 
 _CLASSES: dict[type, type[int8.Int8]] = {
@@ -53,8 +53,9 @@ def _names(module: nn.RNNBase | Bidirectional) -> list[list[list[str]]]:
     """Those of the weights of each layer's directions."""
     if isinstance(module, Bidirectional):
         return [weight_names(layer) for layer in range(module.num_layers)]
-    names, directions = compat.weight_names(module), 1 + module.bidirectional
-    return [names[first : first + directions] for first in range(0, len(names), directions)]
+    directions, count = 1 + module.bidirectional, 4 if module.bias else 2
+    layers = (weight_names(layer)[:directions] for layer in range(module.num_layers))
+    return [[names[:count] for names in layer] for layer in layers]
 
 
 def _all_names(module: nn.RNNBase | Bidirectional) -> list[str]:
@@ -109,9 +110,7 @@ def _convert(module: nn.Module, layers: list[Int8Layer]) -> None:
             delattr(module, name)
     if parametrize.is_parametrized(module):
         del module.parametrizations
-        compat.forget_weight_norm(module)
-    if isinstance(module, nn.RNNBase):
-        compat.forget_flat_weights(module)
+    compat.forget_weights(module)
     swap.unmark(module)
     module.__class__ = kind  # type: ignore[assignment]
     for k, layer in enumerate(layers):

@@ -12,7 +12,7 @@ import torch
 
 from iterqa_kernels.contract import Layout
 
-from . import precision
+from ._dispatch import precision
 from .cells import LSTM, Cell
 
 _WIDEST = 512  # up to here, the kernels take every call

@@ -7,7 +7,7 @@ import torch
 
 from iterqa_kernels import contract
 
-from ...reference.recurrence import Step, gru_cell, lstm_cell
+from ..reference.recurrence import Step, gru_cell, lstm_cell
 
 
 class Cell(NamedTuple):

@@ -4,22 +4,21 @@ The batch runs once, on torch's own kernels, while each layer's calls are record
 replayed on two copies of the layer, so that no hook of the model sees them.
 """
 
-import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.fx.node import map_aggregate
 from torch.nn.utils.rnn import PackedSequence
 
-from ..ops._dispatch import backends, compat, precision
-from ..ops._dispatch.checks import compute_dtype
-from .drop_in import DropIn
-from .gru import GRU
-from .lstm import LSTM
+from ...ops._dispatch import backends, compat, context, precision
+from ...ops._dispatch.checks import compute_dtype
+from ..drop_in import DropIn
+from ..rnn import GRU, LSTM
 from .snapshot import preserved
 
 _TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -75,19 +74,17 @@ class _Call(NamedTuple):
 class _Recording:
     def __init__(self) -> None:
         self.calls: list[_Call] = []
-        self.weights: dict[str, Tensor] = {}  # as the first call saw them, dropped or computed
+        self.weights: list[Tensor] = []  # as the first call saw them, dropped or computed
 
 
 def try_layers(
     model: nn.Module, layers: Mapping[str, DropIn], batch: Callable[[], Any]
 ) -> dict[str, Trial]:
     """Try those of the model's layers that `batch` reaches, and fix each on its faster side."""
-    trials = {}
-    with preserved(model):
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(backends.use_backend("auto"))
-            recordings = {name: stack.enter_context(_recorded(x)) for name, x in layers.items()}
-            loss = batch()
+    trials, verdicts = {}, {}
+    with preserved(model), context.use_backend("auto"):  # which also ends the recordings
+        recordings = {name: _recorded(layer) for name, layer in layers.items()}
+        loss = batch()
         # A reentrant checkpoint runs its forward pass without gradients, though it trains.
         trains = isinstance(loss, Tensor) and loss.requires_grad
         for name, layer in layers.items():
@@ -96,8 +93,9 @@ def try_layers(
                 c._replace(with_grad=c.with_grad or (trains and c.training)) for c in seen.calls
             ]
             if calls and (trial := _compare(layer, seen.weights, calls)):
-                trials[name] = trial
-                layer._stock_wins = _verdict(trial, calls)
+                trials[name], verdicts[name] = trial, _verdict(trial, calls)
+    for name, verdict in verdicts.items():
+        layers[name]._stock_wins = verdict
     return trials
 
 
@@ -112,43 +110,36 @@ def _everywhere(device: torch.device, *, stock_wins: bool) -> dict[tuple[str, bo
     return {(device.type, trains): stock_wins for trains in (False, True)}
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+def _copy(x: Any) -> Any:
+    return x.detach().clone().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x
 
 
-@contextlib.contextmanager
-def _recorded(layer: DropIn) -> Iterator[_Recording]:
+def _recorded(layer: DropIn) -> _Recording:
     """Replaces `forward`, since a hook would miss the models that call that directly."""
-    seen, before, forward = _Recording(), dict(vars(layer)), layer.forward
+    seen, forward = _Recording(), layer.forward
 
     def record(input: Any, hx: Any = None, *, lengths: Any = None) -> Any:
         x = input.data if isinstance(input, PackedSequence) else input
         layer._stock_wins = _everywhere(x.device, stock_wins=True)
         result = forward(input, hx, lengths=lengths)
         if not seen.calls:
-            seen.weights = {name: _copy(getattr(layer, name)) for name in layer._flat_weights_names}
-        input, hx, lengths = compat.tree_map_only(Tensor, _copy, (input, hx, lengths))
+            seen.weights = [_copy(weight) for weight in compat.flat_weights(layer)]
+        input, hx, lengths = map_aggregate((input, hx, lengths), _copy)
         modes = (compute_dtype(x), torch.is_grad_enabled(), layer.training)
         seen.calls.append(_Call(input, hx, lengths, *modes))
         return result
 
     vars(layer)["forward"] = record
-    try:
-        yield seen
-    finally:
-        for name in ("forward", "_stock_wins"):
-            vars(layer).pop(name, None)
-            if name in before:
-                vars(layer)[name] = before[name]
+    return seen
 
 
-def _twin(layer: DropIn, weights: Mapping[str, Tensor], *, stock: bool) -> DropIn:
+def _twin(layer: DropIn, weights: Sequence[Tensor], *, stock: bool) -> DropIn:
     """A bare copy, without dropout, that always or never uses torch's own kernels."""
     kind = LSTM if isinstance(layer, LSTM) else GRU
     sizes = (layer.input_size, layer.hidden_size, layer.num_layers)
     options = (layer.bias, layer.batch_first, 0.0, layer.bidirectional)
     twin = kind(*sizes, *options, device="meta")
-    for name, weight in weights.items():
+    for name, weight in zip(dict(twin.named_parameters()), weights):
         setattr(twin, name, nn.Parameter(weight.detach().clone(), weight.requires_grad))
     twin.flatten_parameters()
     twin._stock_wins = _everywhere(weight.device, stock_wins=stock)
@@ -157,7 +148,9 @@ def _twin(layer: DropIn, weights: Mapping[str, Tensor], *, stock: bool) -> DropI
 
 
 def _floats(tree: Any) -> list[Tensor]:
-    return [x for x in compat.tree_leaves(tree) if isinstance(x, Tensor) and x.is_floating_point()]
+    if isinstance(tree, tuple | list):
+        return [x for part in tree for x in _floats(part)]
+    return [tree] if isinstance(tree, Tensor) and tree.is_floating_point() else []
 
 
 def _replay(twin: DropIn, call: _Call, seeds: list[Tensor]) -> list[Tensor]:
@@ -167,7 +160,7 @@ def _replay(twin: DropIn, call: _Call, seeds: list[Tensor]) -> list[Tensor]:
     with torch.set_grad_enabled(call.with_grad), autocast:
         twin.train(call.training or call.with_grad)  # cuDNN has no backward pass in eval mode
         outputs = _floats(twin(call.input, call.hx, lengths=call.lengths))
-    leaves = [x for x in _floats((call.input, call.hx, twin._flat_weights)) if x.requires_grad]
+    leaves = [x for x in _floats((call.input, call.hx, twin.all_weights)) if x.requires_grad]
     if not (call.with_grad and leaves):
         return outputs
     seeds += [torch.randn_like(y) for y in outputs[len(seeds) :]]
@@ -188,7 +181,7 @@ def _tolerance(call: _Call) -> float:
     return _TOLERANCES[torch.float16 if has_tf32_bits else call.dtype]
 
 
-def _compare(layer: DropIn, weights: Mapping[str, Tensor], calls: list[_Call]) -> Trial | None:
+def _compare(layer: DropIn, weights: Sequence[Tensor], calls: list[_Call]) -> Trial | None:
     """None if no kernel serves the calls."""
     cell, x = layer._cell, calls[0].x
     backend, _ = backends.preferred(
@@ -200,20 +193,19 @@ def _compare(layer: DropIn, weights: Mapping[str, Tensor], calls: list[_Call]) -
     ours, stock = (_twin(layer, weights, stock=side) for side in (False, True))
     seeds: list[list[Tensor]] = [[] for _ in calls]
     error = 0.0
-    with backends.use_backend("auto"):
-        for call, own_seeds in zip(calls, seeds):
-            want = _replay(stock, call, own_seeds)
-            try:
-                got = _replay(ours, call, own_seeds)
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError as failure:
-                return Trial(*facts, fault=f"failed: {failure}")
-            error = max(error, *map(_difference, got, want))
-        if error > max(map(_tolerance, calls)):
-            return Trial(*facts, error, fault=f"gave other results, with an error of {error:.0e}")
-        ours.dropout = stock.dropout = layer.dropout if calls[0].training else 0.0
-        return Trial(*facts, error, *_race(ours, stock, calls, seeds))
+    for call, own_seeds in zip(calls, seeds):
+        want = _replay(stock, call, own_seeds)
+        try:
+            got = _replay(ours, call, own_seeds)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as failure:
+            return Trial(*facts, fault=f"failed: {failure}")
+        error = max(error, *map(_difference, got, want))
+    if error > max(map(_tolerance, calls)):
+        return Trial(*facts, error, fault=f"gave other results, with an error of {error:.0e}")
+    ours.dropout = stock.dropout = layer.dropout if calls[0].training else 0.0
+    return Trial(*facts, error, *_race(ours, stock, calls, seeds))
 
 
 def _seconds(twin: DropIn, calls: list[_Call], seeds: list[list[Tensor]]) -> float:

@@ -19,7 +19,6 @@ class Report:
             dtype and device, each with the reason.
         runs: what will run for each converted layer.
         trials: the figures of each layer that a trial reached.
-        functional_dropout: the modules whose `F.dropout` calls were taken over, or given back.
         advice: what would gain more.
     """
 
@@ -28,12 +27,7 @@ class Report:
     fallbacks: dict[str, str] = field(default_factory=dict)
     runs: dict[str, str] = field(default_factory=dict)
     trials: dict[str, Trial] = field(default_factory=dict)
-    functional_dropout: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        """A report that an earlier release pickled has fewer attributes."""
-        vars(self).update(vars(Report()) | state)
 
     def __repr__(self) -> str:
         verdicts = dict.fromkeys(self.converted, "converted") | self.runs | self.fallbacks
@@ -41,20 +35,15 @@ class Report:
         rows = [(shown(name), verdict) for name, verdict in verdicts.items()]
         width = max((len(name) for name, _ in rows), default=0)
         lines = [self._title(), *(f"  {name:{width}}  {verdict}" for name, verdict in rows)]
-        if self.functional_dropout:
-            lines.append(f"F.dropout: {counted(len(self.functional_dropout), 'module')} converted")
         lines += [textwrap.fill(f"Next: {a}", _WIDTH, subsequent_indent="  ") for a in self.advice]
         return "\n".join(lines)
 
     def _title(self) -> str:
         idle = sum(name in self.fallbacks for name in self.converted)
         caveat = f" ({idle} will run as before)" if idle else ""
-        return f"{counted(len(self.converted), 'layer')} converted{caveat}, {len(self.left)} left"
+        layers = "1 layer" if len(self.converted) == 1 else f"{len(self.converted)} layers"
+        return f"{layers} converted{caveat}, {len(self.left)} left"
 
 
 def shown(name: str) -> str:
     return name or "(the model)"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"

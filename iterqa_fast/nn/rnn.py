@@ -1,4 +1,4 @@
-"""The LSTM layers."""
+"""The LSTM and GRU layers."""
 
 # mypy: disable-error-code="no-redef, empty-body, assignment"
 
@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ..ops._dispatch import cells, compat
+from ..ops import cells
+from ..ops._dispatch import compat
 from .bidirectional import Bidirectional
 from .drop_in import DropIn
 
@@ -43,6 +44,30 @@ class LSTM(DropIn, nn.LSTM, stands_for=nn.LSTM):
         return output, (state[0], state[1])
 
 
+class GRU(DropIn, nn.GRU, stands_for=nn.GRU):
+    """The same for `torch.nn.GRU`."""
+
+    _cell = cells.GRU
+
+    @compat.scripted_overload
+    def _scripted(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]: ...
+
+    @compat.scripted_overload
+    def _scripted(
+        self, input: PackedSequence, hx: Tensor | None = None
+    ) -> tuple[PackedSequence, Tensor]: ...
+
+    def _scripted(self, input: Any, hx: Any = None) -> Any:
+        state: list[Tensor] = []
+        if hx is not None:
+            state = [hx]
+        if isinstance(input, PackedSequence):
+            output, state = self._scripted_packed(input, state)
+        else:
+            output, state = self._scripted_dense(input, state)
+        return output, state[0]
+
+
 class BiLSTM(Bidirectional):
     """`nn.LSTM(..., bidirectional=True, batch_first=True)` with lengths in place of packing.
 
@@ -51,3 +76,9 @@ class BiLSTM(Bidirectional):
     """
 
     _cell = cells.LSTM
+
+
+class BiGRU(Bidirectional):
+    """The same for `nn.GRU`."""
+
+    _cell = cells.GRU

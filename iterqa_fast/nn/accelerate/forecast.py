@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ..ops._dispatch import backends, crossover, layout
-from .drop_in import PROJECTION_REFUSAL, DropIn
+from ...ops import crossover, layout
+from ...ops._dispatch import backends, context
+from ..drop_in import PROJECTION_REFUSAL, DropIn
 from .report import Report, shown
 from .trial import Trial
 
@@ -31,7 +32,7 @@ def _as_before(layer: DropIn, reason: str) -> Forecast:
 
 def of_recurrence(layer: DropIn) -> Forecast:
     """For the layer's present device and dtype, and the back end that is now requested."""
-    weight, requested = next(layer.parameters(), None), backends.requested()
+    weight, requested = next(layer.parameters(), None), context.requested()
     if layer.proj_size:
         return _as_before(layer, PROJECTION_REFUSAL)
     if weight is None:
@@ -82,10 +83,10 @@ def of_trial(layer: DropIn, trial: Trial) -> Forecast:
 def of_dropout(model: nn.Module) -> Forecast:
     """Its input is taken to be like the model's first weight."""
     like = next(nn.Module.parameters(model), torch.empty(0))  # a model may override the method
-    if like.is_cpu and backends.requested() == "reference":
+    if like.is_cpu and context.requested() == "reference":
         return Forecast("runs on the slow reference, which is the back end named")
     reason = backends.refusal("cpu", "dropout", like.device, like.dtype)
-    if not like.is_cpu or backends.requested() not in ("auto", "cpu"):
+    if not like.is_cpu or context.requested() not in ("auto", "cpu"):
         reason = "ours is for the cpu back end"
     if reason:
         return Forecast(f"runs on torch's own dropout ({reason})", False)
@@ -111,7 +112,11 @@ def advice(modules: Mapping[str, nn.Module], report: Report, tried: bool) -> lis
             "a loop over a cell stays in Python. If it attends to a question at each step, move it "
             "to iq.nn.MatchLSTM; if its inputs are known beforehand, to one LSTM or GRU call."
         )
-    drops = any(type(module) is nn.Dropout and module.p for module in modules.values())
-    if drops and of_dropout(modules[""]).gains:
-        found.append("dropout=True takes over the dropout too, with other masks.")
+    if not of_dropout(modules[""]).gains:
+        return found
+    if any(type(module) is nn.Dropout and module.p for module in modules.values()):
+        found.append("dropout=True converts the nn.Dropout modules too, with other masks.")
+    homes = {type(module).__module__.partition(".")[0] for module in modules.values()}
+    if homes - {"torch", "iterqa_fast"}:
+        found.append("where your own code calls F.dropout, iq.ops.dropout is faster on a CPU.")
     return found

@@ -11,17 +11,13 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from . import forecast, takeover
-from .classes import replace_class
-from .drop_in import DropIn
-from .dropout import Dropout
-from .gru import GRU
-from .int8 import Int8
-from .lstm import LSTM
+from ..drop_in import DropIn
+from ..dropout import Dropout
+from ..int8 import Int8
+from ..rnn import GRU, LSTM
+from . import forecast
 from .report import Report
 from .trial import try_layers
-
-__all__ = ["Report", "accelerate", "restore"]
 
 _MARK = "_swapped_by_accelerate"
 _SETTINGS = ("_drops_with_kernel", "_stock_wins")  # see `DropIn`
@@ -38,11 +34,11 @@ def accelerate(
     Parameters, hooks and checkpoint keys stay as they are. Returns a printable report.
 
     Args:
-        dropout: also take over the model's `nn.Dropout` modules, its `F.dropout` calls, and the
-            dropout inside its stacked layers. On a CPU, a seed then draws other masks.
+        dropout: also convert the model's `nn.Dropout` modules, and the dropout between its
+            stacked layers. On a CPU, a seed then draws other masks.
         trial: a function that runs one batch through the model and returns its loss. Each layer is
             checked and timed against its stock twin on the inputs that reach it, and keeps the
-            faster. Weights, gradients, buffers and the random state stay as they were.
+            faster. The model and the random state stay as they were.
     """
     modules = named_modules(model)
     if not isinstance(dropout, bool):
@@ -55,7 +51,7 @@ def accelerate(
     try:
         _convert_recurrences(modules, report)
         if dropout:
-            _take_over_dropout(modules, report)
+            _convert_dropout(modules, report)
         if trial:
             layers = {n: m for n, m in modules.items() if isinstance(m, DropIn) and _is_swapped(m)}
             report.trials = try_layers(model, layers, trial)
@@ -73,16 +69,13 @@ def restore(model: nn.Module) -> Report:
         for setting in _SETTINGS:
             vars(module).pop(setting, None)
         if (stock := _stock_class(module)) and vars(module).pop(_MARK, False):
-            replace_class(module, _STAND_INS[stock], stock)
+            module.__class__ = _replaced(type(module), _STAND_INS[stock], stock)
             report.converted.append(name)
         elif isinstance(module, Int8):
             report.left[name] = "it is quantised, which cannot be undone"
         elif isinstance(module, DropIn):
             built = f"it was built as an iq.nn.{module.mode}"
             report.left[name] = f"{built}, and may be called with lengths"
-        elif original := takeover.class_before(module):
-            replace_class(module, takeover.watching(original), original)
-            report.functional_dropout.append(name)
     return report
 
 
@@ -112,13 +105,27 @@ def _is_swapped(module: nn.Module) -> bool:
 
 
 def _swap(module: nn.Module, stock: type) -> None:
-    replace_class(module, stock, _STAND_INS[stock])
+    module.__class__ = _replaced(type(module), stock, _STAND_INS[stock])
     vars(module)[_MARK] = True
+
+
+def _replaced(kind: type, old: type, new: type) -> Any:
+    """`kind` with `new` in place of `old`, which is that class or among its bases.
+
+    Parametrizations and FSDP give a module a generated subclass. That is made anew, not changed,
+    since deep copies of the module share it.
+    """
+    if kind is old:
+        return new
+    if not issubclass(kind, old):
+        return kind
+    bases = tuple(_replaced(base, old, new) for base in kind.__bases__)
+    return type(kind.__name__, bases, dict(vars(kind)))
 
 
 def _roll_back(before: list[tuple[nn.Module, type, set[str]]]) -> None:
     for module, kind, attributes in before:
-        if _is_swapped(module) or takeover.class_before(module):
+        if _is_swapped(module):
             module.__class__ = kind
         for name in {_MARK, *_SETTINGS} - attributes:
             vars(module).pop(name, None)
@@ -152,17 +159,13 @@ def _reason_to_leave(module: nn.Module) -> str | None:
     return None
 
 
-def _take_over_dropout(modules: Modules, report: Report) -> None:
+def _convert_dropout(modules: Modules, report: Report) -> None:
     for name, module in modules.items():
         if isinstance(module, DropIn):
             module._drops_with_kernel = True
         elif type(module) is nn.Dropout:
             _swap(module, nn.Dropout)
             report.converted.append(name)
-        elif takeover.needs_watching(module):
-            original = type_before_parametrizations(module)
-            replace_class(module, original, takeover.watching(original))
-            report.functional_dropout.append(name)
 
 
 def _describe(modules: Modules, report: Report, *, tried: bool) -> None:

@@ -1,0 +1,1 @@
+"""What changes a user's model in place: `iq.accelerate`, `iq.restore` and `iq.quantize`."""
