@@ -51,6 +51,6 @@ def _spelling_keys(ids: Tensor, spellings: Tensor) -> list[Tensor]:
     stems = (letters.add(capitals, alpha=ord("a") - ord("A")) * places).cumsum(1)
     word = (ids[:, None] + 1) * 256**_LONG_STEM  # above every stem
     # A token without letters, such as the marker, has its word for a stem.
-    stems = stems.addcmul(letters[:, :1] == 0, word)
+    stems = stems + (letters[:, :1] == 0) * word  # addcmul would be exported in float32
     as_written = (capitals * places).sum(1) + word[:, 0]
     return [as_written, stems[:, _LONG_STEM - 1], stems[:, _SHORT_STEM - 1]]
