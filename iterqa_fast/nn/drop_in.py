@@ -173,9 +173,9 @@ class DropIn(StandIn, Scriptable):
         # Checkpointing runs a training pass without gradients, then with. Both choose alike.
         trains = self.training or torch.is_grad_enabled()
         wins = self._stock_wins.get((x.device.type, trains)) if self._stock_wins else None
-        if wins is None and dtype == torch.float32:
+        if wins is None:
             wins = crossover.stock_is_faster(
-                self._cell, x.device, self.hidden_size, at, dense, trains
+                self._cell, x.device, dtype, self.hidden_size, at, dense, trains
             )
         return bool(wins) and not compat.is_transformed()
 

@@ -83,8 +83,8 @@ def _reference(spec: RecurrenceSpec, inputs: RecurrenceInputs) -> Sequence[Tenso
 
 def probe_weights(cell: Cell, batch: probes.Batch) -> list[Tensor]:
     """Those of two directions, end to end."""
-    rows = cell.blocks * probes.HIDDEN
-    return batch.random(0.1, *2 * [(rows, probes.INPUTS), (rows, probes.HIDDEN), (rows,), (rows,)])
+    rows = cell.blocks * batch.hidden
+    return batch.random(0.1, *2 * [(rows, probes.INPUTS), (rows, batch.hidden), (rows,), (rows,)])
 
 
 def _probe(cell: Cell, batch: probes.Batch) -> probes.Problem:
@@ -97,7 +97,7 @@ def _probe(cell: Cell, batch: probes.Batch) -> probes.Problem:
         return [part for y, final in results for part in (y, *final)]
 
     inputs = batch.random(0.5, (*batch.sizes[:2], probes.INPUTS)) + probe_weights(cell, batch)
-    return probes.Problem(function, inputs, (probes.HIDDEN, cell.code))
+    return probes.Problem(function, inputs, (batch.hidden, cell.code))
 
 
 _OPS = {

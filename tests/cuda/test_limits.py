@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import iterqa_fast as iq
+from iterqa_fast.ops import cells, crossover, layout
 from iterqa_fast.ops._dispatch import backends
 from iterqa_kernels import contract
 from iterqa_kernels.cuda import runtime
@@ -167,3 +168,37 @@ def test_a_newer_gpu_that_runs_the_ptx_for_a_t4_has_its_limits():
             pytest.raises(RuntimeError, match="without opting in"),
         ):
             recurrence.run(**recurrence.problem([1], 1, hidden=101))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "hidden", "batch", "dense", "leaves"),
+    [
+        ("sm_90", torch.float32, 152, 32, True, False),
+        ("sm_90", torch.float32, 153, 32, True, True),
+        ("sm_75", torch.float16, 101, 32, True, True),
+        ("sm_90", torch.bfloat16, 512, 256, False, False),
+        ("sm_90", torch.bfloat16, 50, 255, True, False),
+        ("sm_90", torch.bfloat16, 50, 256, True, True),
+        # These two fall back instead, and warn.
+        ("sm_90", torch.float32, 513, 32, True, False),
+        ("sm_90", torch.float64, 153, 256, True, False),
+    ],
+)
+def test_dense_wide_calls_and_large_dense_16_bit_batches_are_left_to_cudnn(
+    architecture, dtype, hidden, batch, dense, leaves
+):
+    layer = (cells.LSTM, torch.device("cuda", 0), dtype, hidden)
+    with (
+        emulator.activate(architecture=architecture),
+        mock.patch.object(runtime.active, "device_type", "cuda"),
+    ):
+        assert crossover.stock_is_faster(*layer, layout.grid(batch, 9), dense, True) == leaves
+
+
+def test_the_compiler_takes_whether_a_layer_is_wide_as_a_constant():
+    def choice(x):
+        layer = (cells.LSTM, torch.device("cuda", 0), x.dtype, 153)
+        return x + crossover.stock_is_faster(*layer, layout.grid(2, 9), True, True)
+
+    with mock.patch.object(runtime.active, "device_type", "cuda"):
+        assert torch.compile(choice, fullgraph=True, backend="eager")(torch.zeros(())) == 1

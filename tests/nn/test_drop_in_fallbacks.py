@@ -66,7 +66,7 @@ def test_another_device_goes_to_stock():
 def test_where_stock_is_faster_auto_uses_it_in_silence(monkeypatch):
     asked = []
 
-    def stock_is_faster(cell, device, hidden, at, *facts):
+    def stock_is_faster(cell, device, dtype, hidden, at, *facts):
         asked.append((device, hidden, at.steps, *facts))
         return True
 
@@ -88,8 +88,8 @@ def test_where_stock_is_faster_auto_uses_it_in_silence(monkeypatch):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("hidden", [50, 100, 128])
 def test_a_batch_of_passages_is_never_left_to_stock(device, hidden):
-    at = layout.grid(256, 300)
-    assert not crossover.stock_is_faster(cells.LSTM, torch.device(device), hidden, at, False, True)
+    layer = (cells.LSTM, torch.device(device), torch.float32, hidden)
+    assert not crossover.stock_is_faster(*layer, layout.grid(256, 300), False, True)
 
 
 @pytest.mark.parametrize(
@@ -104,8 +104,8 @@ def test_a_batch_of_passages_is_never_left_to_stock(device, hidden):
     ],
 )
 def test_which_wide_calls_a_cpu_leaves_to_stock(name, hidden, steps, dense, trains, leaves):
-    call = (getattr(cells, name), torch.device("cpu"), hidden, layout.grid(4, steps), dense, trains)
-    assert crossover.stock_is_faster(*call) == leaves
+    layer = (getattr(cells, name), torch.device("cpu"), torch.float32, hidden)
+    assert crossover.stock_is_faster(*layer, layout.grid(4, steps), dense, trains) == leaves
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_which_wide_calls_a_cpu_leaves_to_stock(name, hidden, steps, dense, trai
     ],
 )
 def test_a_large_dense_batch_goes_to_cudnn_if_that_alone_may_use_tf32(batch, cudnn, matmul, leaves):
-    call = (cells.GRU, torch.device("cuda"), 50, layout.grid(batch, 9), True, True)
+    call = (cells.GRU, torch.device("cuda"), torch.float32, 50, layout.grid(batch, 9), True, True)
     with precision.cudnn_tf32(cudnn), precision.matmul_tf32(matmul):
         assert crossover.stock_is_faster(*call) == leaves
 

@@ -84,6 +84,20 @@ def test_a_fault_gives_one_warning_and_the_next_back_end_serves(name, fault, cau
     assert len(caught) == 1
 
 
+def test_the_check_of_a_recurrence_covers_the_wide_kernels(cell, monkeypatch):
+    kernel = backends.kernel("cuda", cell)
+    honest = kernel.forward
+
+    def faulty_if_wide(call):
+        honest(call)
+        if kernel.is_wide(X.device, call.inputs.w_hh.shape[1], call.spec.cell):
+            call.outputs.y.mul_(1.001)
+
+    assert probes.error(cell, "cuda", X.device) < 2e-5
+    monkeypatch.setattr(kernel, "forward", faulty_if_wide)
+    assert "wrong result" in first_use.fault("cuda", cell, X.device)
+
+
 def test_without_another_back_end_the_reference_serves_after_the_same_one_warning(monkeypatch):
     monkeypatch.setitem(backends.KERNELS, "attention", ("cuda",))
     plant(monkeypatch, "forward", fail(RuntimeError("no kernel image")))

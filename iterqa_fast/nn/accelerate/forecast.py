@@ -51,9 +51,8 @@ def of_recurrence(layer: DropIn) -> Forecast:
     fused = [
         (dense, trains)
         for dense, trains in _CALLS
-        if weight.dtype != torch.float32
-        or not crossover.stock_is_faster(
-            cell, weight.device, layer.hidden_size, _TYPICAL_BATCH, dense, trains
+        if not crossover.stock_is_faster(
+            cell, weight.device, weight.dtype, layer.hidden_size, _TYPICAL_BATCH, dense, trains
         )
     ]
     if not fused:

@@ -11,6 +11,8 @@ from .context import use_backend
 INPUTS, HIDDEN, WIDTH = 200, 50, 100
 """The same for all lengths, so that Triton compiles once to check and to time."""
 
+WIDE = 160  # hidden units at which every GPU takes the CUDA back end's wide kernels
+
 
 class Lengths(NamedTuple):
     passages: list[int]
@@ -23,7 +25,8 @@ CHECKED = Lengths([37, 5, 18], [11, 1, 19])
 class Batch:
     """What a probe builds its problem from: B passages of up to M tokens, questions of up to N."""
 
-    def __init__(self, lengths: Lengths, device: torch.device) -> None:
+    def __init__(self, lengths: Lengths, device: torch.device, hidden: int = HIDDEN) -> None:
+        self.hidden = hidden
         self.is_checked = lengths is CHECKED  # or else timed
         self.sizes = len(lengths.passages), max(lengths.passages), max(lengths.questions)
         self.p_lengths, self.q_lengths = (torch.tensor(side, device=device) for side in lengths)
@@ -53,10 +56,10 @@ def sizes(op: str) -> tuple[int, ...]:
 
 
 def both_passes(
-    op: str, lengths: Lengths, device: torch.device, dtype: torch.dtype
+    op: str, lengths: Lengths, device: torch.device, dtype: torch.dtype, hidden: int = HIDDEN
 ) -> Callable[[], list[Tensor]]:
     """A function that runs forward and backward, and returns the outputs and the gradients."""
-    problem = PROBES[op](Batch(lengths, device))
+    problem = PROBES[op](Batch(lengths, device, hidden))
     leaves = [x.to(device, dtype).requires_grad_() for x in problem.inputs]
 
     def run() -> list[Tensor]:
@@ -70,10 +73,12 @@ def both_passes(
 
 def error(op: str, backend: str, device: torch.device) -> float:
     """The worst tensor's largest difference from float64, over its largest magnitude."""
-    with use_backend("reference"):
-        exact = both_passes(op, CHECKED, torch.device("cpu"), torch.float64)()
-    with use_backend(backend):
-        results = both_passes(op, CHECKED, device, torch.float32)()
+    exact, results = [], []
+    for hidden in (HIDDEN, WIDE) if backend == "cuda" and op in ("lstm", "gru") else (HIDDEN,):
+        with use_backend("reference"):
+            exact += both_passes(op, CHECKED, torch.device("cpu"), torch.float64, hidden)()
+        with use_backend(backend):
+            results += both_passes(op, CHECKED, device, torch.float32, hidden)()
     errors = [
         (got.detach().cpu().double() - want.detach()).abs().max() / want.detach().abs().max()
         for got, want in zip(results, exact, strict=True)

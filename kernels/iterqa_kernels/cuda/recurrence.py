@@ -38,15 +38,15 @@ def workspace_size(batch: int, directions: int, hidden: int) -> int:
     return (batch + 15) * (4 + directions * (units + 2 * vector)) + directions * 4 * units
 
 
-def is_wide(device: torch.device, hidden: int, cell: int) -> bool:
-    """Whether w_hh outgrows one of this GPU's multiprocessors, so that each step is a launch."""
-    return runtime.active.refusal("recurrence", device, hidden, cell) is not None
-
-
 def refusal(device: torch.device, dtype: torch.dtype, hidden: int, cell: int) -> str | None:
-    if not is_wide(device, hidden, cell):
-        return None
-    return runtime.active.refusal("wide", device, hidden, cell)
+    ask = runtime.active.refusal
+    return ask("recurrence", device, hidden, cell) and ask("wide", device, hidden, cell)
+
+
+def is_wide(device: torch.device, hidden: int, cell: int) -> bool:
+    """Whether a layer runs with a launch for each step, since w_hh outgrows a multiprocessor."""
+    ask = runtime.active.refusal
+    return bool(ask("recurrence", device, hidden, cell)) and not ask("wide", device, hidden, cell)
 
 
 def _kernels(call: RecurrenceCall) -> tuple[str, list[Tensor]]:
