@@ -55,6 +55,7 @@ def _layer(
 ) -> tuple[Tensor, State]:
     """On x [B, T, I], or on packed rows. Autocast would give cuDNN float16, even for bfloat16."""
     flat, hx = [w for direction in weights for w in direction], as_torch_takes_it(initial)
+    flat = flat if x.is_cpu else _as_cudnn_lays_them_out(flat)
     options = (flat, len(weights[0]) >= 4, 1, 0.0, torch.is_grad_enabled(), len(weights) == 2)
     kind = x.device.type
     narrows = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
@@ -64,6 +65,14 @@ def _layer(
         else:
             y, *final = cell.stock(x, batch_sizes, hx, *options)
     return y, tuple(final)
+
+
+def _as_cudnn_lays_them_out(weights: list[Tensor]) -> list[Tensor]:
+    """In one buffer, matrices before biases. Any others it copies one by one, and warns."""
+    order = sorted(range(len(weights)), key=lambda k: -weights[k].dim())
+    flat = [weights[k].flatten() for k in order]
+    parts = torch.cat(flat).split([w.numel() for w in flat])
+    return [parts[order.index(k)].view_as(w) for k, w in enumerate(weights)]
 
 
 def _with_lengths(

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pack_sequen
 import iterqa_fast as iq
 from iterqa_fast.ops import FallbackWarning, cells, crossover, layout
 from iterqa_fast.ops._dispatch import backends, precision
+from iterqa_fast.ops.stock import _as_cudnn_lays_them_out
 from tests.nn.helpers import by_packing, call, outcome, twins
 from tests.targets import assert_close, padded
 
@@ -223,3 +224,25 @@ def test_bad_calls_are_explained(arguments, keywords, message, stock, monkeypatc
     monkeypatch.setattr(crossover, "stock_is_faster", lambda *facts: stock)
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         iq.nn.LSTM(4, 3)(*arguments, **keywords)
+
+
+@pytest.mark.filterwarnings("ignore:.*falls back")
+@pytest.mark.parametrize(
+    ("lengths", "offsets"),
+    [(None, [[0, 48, 168, 180, 84, 132, 192, 204]]), ([2, 1], 2 * [[0, 48, 84, 96]])],
+)
+def test_cudnn_gets_the_weights_in_one_buffer_of_its_own_order(lengths, offsets, monkeypatch):
+    calls = []
+
+    def lstm(x, state, weights, *options):
+        assert len({id(w._base) for w in weights}) == 1
+        calls.append([w.storage_offset() for w in weights])
+        return torch.lstm(x, state, weights, *options)
+
+    layer = iq.nn.BiLSTM(4, 3)
+    weights = list(layer.parameters())
+    assert all(map(torch.equal, _as_cudnn_lays_them_out(weights), weights))
+    monkeypatch.setattr(iq.nn.BiLSTM, "_cell", cells.LSTM._replace(stock=lstm))
+    layer.to("meta")(torch.ones(2, 2, 4, device="meta"), lengths).sum().backward()
+    assert calls == offsets
+    assert all(w.grad is not None for w in layer.parameters())
