@@ -17,7 +17,7 @@ from iterqa_fast.runs.folder import RunFolder
 from iterqa_fast.runs.layout import BEST
 from iterqa_fast.runs.record import Record
 from tests.commands import contents, iterqa, process, read_json, refusal
-from tests.models.helpers import with_spellings
+from tests.models.helpers import spelt, with_spellings
 
 WORDS = 12
 WITHOUT_THE_PACKAGE = """
@@ -66,6 +66,16 @@ def test_every_model_exports_with_free_sizes(name):
     found = onnxruntime.InferenceSession(content).run(list(graph.OUTPUTS), feed)
     for logits, expected in zip(found, model(*inputs), strict=True):
         torch.testing.assert_close(torch.from_numpy(logits), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_an_export_tells_stems_apart_by_one_letter_in_a_question_longer_than_its_passage():
+    model = build("iterative-max", rounds=1)
+    passage, question = ["lives", "", "Mines"], ["mives", "", "lines", "mines", "hives"]
+    ids, lengths = torch.tensor([[0, 1, 2, 3, 4]]), torch.tensor([[3], [5]])
+    inputs = ids[:, 2:], lengths[0], ids, lengths[1], spelt(passage)[None], spelt(question)[None]
+    feed = {name: x.numpy() for name, x in zip(graph.INPUTS | graph.SPELLINGS, inputs)}
+    found = onnxruntime.InferenceSession(graph.to_onnx(model, WORDS)).run(None, feed)
+    torch.testing.assert_close(tuple(map(torch.from_numpy, found)), model(*inputs))
 
 
 def test_a_new_model_exports_its_gru_as_onnxs_own():
