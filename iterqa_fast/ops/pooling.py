@@ -25,9 +25,9 @@ def _pooling(x: Tensor, layout: Layout, query: Tensor, *, pools: bool) -> tuple[
         padded, query = cast(dtype, padder.pad(x), query)
         scores, pooled = reference.pooling(padded, padder.mask, query)
         return padder.unpad(scores)[:, 0].to(torch.promote_types(dtype, torch.float32)), pooled
-    no_values = query.new_zeros(layout.batch, 1)  # so the rows' own context costs one column
+    any_values = query[:, :1].detach()  # for the rows' own context, which nobody reads
     _, pooled, scores = attention_rows(
-        x, query, layout, grid(layout.batch, 1), q_values=no_values, both=pools, row_max=True
+        x, query, layout, grid(layout.batch, 1), q_values=any_values, both=pools, row_max=True
     )
     return scores, pooled
 

@@ -16,6 +16,7 @@ import iterqa_fast as iq
 from iterqa_fast.models import tables
 from iterqa_fast.ops import layout, spans
 from iterqa_fast.ops._dispatch import checks, compat
+from iterqa_fast.ops._dispatch.op import Op
 from iterqa_fast.training import muon
 from iterqa_fast.training.steps import PlainStep, StaticStep
 from tests import emulator
@@ -69,7 +70,7 @@ def fused_dropout(x, rate):
 
 @contextlib.contextmanager
 def as_on_a_gpu(backend):
-    """The host neither reads lengths nor copies them, and a dispatch mode changes no call."""
+    """The host reads no lengths, the models take a GPU's ways, and a dispatch mode changes none."""
     with contextlib.ExitStack() as stack:
         for module in (checks, layout, spans):
             stack.enter_context(mock.patch.object(module, "readable", return_value=False))
@@ -86,18 +87,25 @@ def count_launches(name, backend, precision):
 
     launched, run = [], InterpretedFunction.run
 
+    def uncounted(function):
+        def call(*arguments, **options):
+            counts = counter.counts.copy()
+            function(*arguments, **options)
+            counter.counts = counts
+
+        return call
+
     def note_launch(kernel, *arguments, **options):
         """Of Triton's kernels, only the layout has results that a later one must not lack."""
         launched.append(kernel)
         if kernel.fn.__name__ == "embed_kernel":
-            counts = counter.counts.copy()  # the interpreter has operators of its own
-            run(kernel, *arguments, **options)
-            counter.counts = counts
+            uncounted(run)(kernel, *arguments, **options)  # the interpreter has its own operators
 
     with (
         as_on_a_gpu(backend) as gpu,
         quickened(),
         mock.patch.object(InterpretedFunction, "run", note_launch),
+        mock.patch.object(Op, "_remember", uncounted(Op._remember)),  # it copies only on the host
         mock.patch.object(torch.nn.LSTMCell, "forward", fused_cell),
         mock.patch.object(torch.nn.functional, "dropout", fused_dropout),
     ):
@@ -116,7 +124,7 @@ def count_launches(name, backend, precision):
         ("iterative", "cuda", "float32", 28, 16, 16),
         ("iterative", "cuda", "bfloat16", 28, 16, 22),
         ("iterative", "triton", "float32", 31, 16, 16),
-        ("iterative-max", "cuda", "float32", 28, 71, 222),
+        ("iterative-max", "cuda", "float32", 28, 71, 220),
     ],
 )
 def test_launches_of_a_training_step(name, backend, precision, ours, products, others):
