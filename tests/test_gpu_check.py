@@ -66,7 +66,9 @@ class Lister:
     def pytest_collection_finish(self, session):
         kinds = ("skip", "skipif", "xfail")  # a report shows an expected failure as a skip
         marks = [m for test in session.items for m in test.iter_markers() if m.name in kinds]
-        files = [str(test.path) for test in session.items]
+        files = {}
+        for test in session.items:
+            files.setdefault(str(test.path), []).append(test.originalname)
         with open(sys.argv[1], "w") as report:
             json.dump({"files": files, "reasons": [m.kwargs.get("reason") for m in marks]}, report)
 
@@ -74,9 +76,11 @@ sys.exit(pytest.main(["--collect-only", "-qq", "-m", sys.argv[2]], [Lister()]))
 """
 
 
-def skips_within(file):
-    """The first argument of each call that skips a test while it runs."""
-    nodes = ast.walk(ast.parse(Path(file).read_text(encoding="utf-8")))
+def skips_within(file, tests=()):
+    """The reason of each call that skips while it runs, in those tests or in any helper."""
+    parts = ast.parse(Path(file).read_text(encoding="utf-8")).body
+    others = [x for x in parts if getattr(x, "name", "").startswith("test") and x.name not in tests]
+    nodes = [node for part in parts if part not in others for node in ast.walk(part)]
     names = ("pytest.skip", "pytest.xfail")
     calls = [x for x in nodes if isinstance(x, ast.Call) and ast.unparse(x.func) in names]
     return {ast.unparse(call.args[0]).strip("'") for call in calls}
@@ -88,7 +92,8 @@ def test_only_the_hardware_can_make_a_selected_test_skip():
     found = gpu_check.run_stage(Stage("list", command, lambda x: json.loads(x.read_text())), 600)
     assert found["ok"], found["output"]
     shared = [gpu_check.ROOT / "tests" / name for name in ("conftest.py", "targets.py")]
-    reasons = set(found["reasons"]).union(*map(skips_within, {*found["files"], *shared}))
+    files = dict.fromkeys(shared, ()) | found["files"]
+    reasons = set(found["reasons"]).union(*map(skips_within, files, files.values()))
     lacking_a_back_end = {"needs a GPU", "Triton needs compute capability 8.0"}
     assert reasons == {*gpu_check.ALLOWED_SKIPS, *lacking_a_back_end}
 
