@@ -29,7 +29,7 @@ class Gpu(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             *("reverse", "architecture", "shared_limit", "devices"),
-            *("launches", "last_device", "last_stream"),
+            *("launches", "last_device", "last_stream", "divert"),
         )
     )
 

@@ -33,6 +33,8 @@ constexpr size_t kStackBytes = 128 * 1024;
 struct Gpu {
   int64_t reverse, architecture, shared_limit, devices;
   int64_t launches, last_device, last_stream;
+  // If set, it takes each legal launch in place of the fibers; see tests/ptx.
+  void (*divert)(const cudaLaunchConfig_t* config, const void* kernel, const void* arguments);
 } gpu;
 
 enum class State { kAtShuffle, kAtBarrier, kDone, kFailed };
@@ -199,6 +201,10 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, const v
   gpu.launches += 1;
   gpu.last_device = current_device;
   gpu.last_stream = reinterpret_cast<int64_t>(config.stream);
+  if (gpu.divert) {
+    gpu.divert(&config, kernel, arguments);
+    return cudaSuccess;
+  }
   task = {kernel, arguments, invoke};
   blockDim = config.blockDim;
   shared = malloc(config.dynamicSmemBytes);

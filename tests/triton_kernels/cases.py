@@ -113,7 +113,7 @@ def compile_case(capability, case, size, precision, shapes=((3, 40, 9),)):
     os.environ.pop("TRITON_INTERPRET", None)
     from tests.triton_kernels import stub_driver
 
-    stub_driver.install(capability)
+    stub_driver.install(stub_driver.StubDriver(capability))
     torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
     dtype = torch.float32 if precision == "tf32" else getattr(torch, precision)
     with iq.use_backend("triton"):

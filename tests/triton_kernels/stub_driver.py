@@ -1,6 +1,8 @@
 """A Triton driver without a GPU: the real launchers compile through it, and nothing runs."""
 
 import collections
+import importlib
+import pkgutil
 import re
 import subprocess
 import tempfile
@@ -10,7 +12,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from iterqa_kernels.triton import attention, best_spans, embed, launch, recurrence, span_loss
+import iterqa_kernels.triton
+from iterqa_kernels.triton import launch
 
 _POINTEES = {
     torch.float32: "fp32",
@@ -68,14 +71,22 @@ class StubDriver:
         return run
 
 
-def install(capability):
+def modules():
+    """All of the Triton back end's."""
+    package = iterqa_kernels.triton
+    found = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    return [importlib.import_module(module.name) for module in found]
+
+
+def install(driver):
     """Send CPU tensors through the Triton back end's GPU path, with no kernel loaded yet."""
     assert not launch.INTERPRETED
-    triton.runtime.driver.set_active(StubDriver(capability))
+    triton.runtime.driver.set_active(driver)
     launched.clear()
     launch._compiled.clear()
-    for op in (attention, best_spans, embed, recurrence, span_loss):
-        op.device_refusal = lambda device: None
+    for module in modules():
+        if hasattr(module, "device_refusal"):
+            module.device_refusal = lambda device: None
 
 
 def compiled_kernels():

@@ -7,7 +7,6 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from tests.triton_kernels.cases import compile_case
-from tests.triton_kernels.real_launcher import compare_launches
 
 pytestmark = [
     pytest.mark.compiled,
@@ -107,15 +106,3 @@ def test_no_length_or_batch_size_compiles_again(compiled, case, size, count):
     kernels, launches = compiled(90, case, size, "float32", shapes)
     assert len(kernels) == count
     assert launches == count * len(shapes)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("case", "launches"), [("packed_lstm", 4), ("compact_gru", 6), ("general_attention", 4)]
-)
-def test_tritons_own_launcher_passes_what_the_ptx_declares(tmp_path, case, launches):
-    with new_process() as pool:
-        job = pool.submit(compare_launches, str(tmp_path), 90, case, 16, "bfloat16")
-        meant, came = job.result()
-    assert len(came) == launches
-    assert came == meant
