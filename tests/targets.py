@@ -15,10 +15,7 @@ from iterqa_fast.ops._dispatch.backends import KERNELS
 TOLERANCE = 2e-5
 HAS_GPU = torch.cuda.is_available()
 # A sanitizer sees the ends of an allocation, which guard zones would put out of a kernel's reach.
-SANITIZED = (
-    "sanitized" in os.environ.get("ITERQA_EMULATOR", "")
-    or "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ
-)
+SANITIZED = "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ
 NEEDS_GPU = (pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU"))
 INTERPRETED = (
     pytest.mark.interpreted,

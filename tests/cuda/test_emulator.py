@@ -1,15 +1,12 @@
 """The emulator refuses what a GPU would, and catches the faults planted in faults.cu."""
 
 import enum
-import subprocess
-import sys
 
 import pytest
 import torch
 
 from iterqa_kernels.cuda import runtime
 from tests import emulator
-from tests.emulator import build
 
 pytestmark = pytest.mark.emulated
 
@@ -17,7 +14,7 @@ KB = 1024
 Fault = enum.IntEnum(
     "Fault",
     "NONE READS_AHEAD READS_BEHIND BARRIER_IN_BRANCH SHUFFLE_IN_BRANCH MISALIGNED_VECTOR "
-    "GLOBAL_OVERFLOW SHARED_OVERFLOW UNWRITTEN_SHARED",
+    "UNWRITTEN_SHARED",
     start=0,
 )
 
@@ -77,24 +74,3 @@ def test_opting_in_to_shared_memory_holds_for_one_device(gpu):
     runtime.active.device = 1
     with pytest.raises(RuntimeError, match="without opting in"):
         rotates(shared=227 * KB, opt_in=False)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("fault", [Fault.GLOBAL_OVERFLOW, Fault.SHARED_OVERFLOW])
-def test_the_sanitizer_catches_an_overflow_by_one_element(fault):
-    script = (
-        f"from {__name__} import emulator, rotates\n"
-        "with emulator.activate():\n"
-        "    print(rotates(), flush=True)\n"
-        f"    rotates({fault.value})"
-    )
-    result = subprocess.run(
-        [sys.executable, "-c", script],
-        env=build.sanitizer_environment(),
-        cwd=build.ROOT,
-        capture_output=True,
-        text=True,
-    )
-    assert result.stdout == "True\n", result.stderr
-    assert "AddressSanitizer: heap-buffer-overflow" in result.stderr
-    assert "faults.cu" in result.stderr

@@ -1,13 +1,8 @@
-"""Runs the CUDA back end on the CPU: the same kernel source, host code and Python.
-
-ITERQA_EMULATOR=reverse runs blocks, warps and lanes in reverse order by default, and
-ITERQA_EMULATOR=sanitized takes the build with AddressSanitizer (see `build.py`).
-"""
+"""Runs the CUDA back end on the CPU: the same kernel source, host code and Python."""
 
 import contextlib
 import ctypes
 import functools
-import os
 import shutil
 from unittest import mock
 
@@ -38,8 +33,7 @@ class Gpu(ctypes.Structure):
 def library():
     if not shutil.which(build.COMPILER):
         pytest.skip(f"the emulator needs {build.COMPILER}")
-    sanitized = "sanitized" in os.environ.get("ITERQA_EMULATOR", "")
-    return native.Library(build.library(sanitized))
+    return native.Library(build.library())
 
 
 class _EmulatedRuntime(runtime.Runtime):
@@ -63,13 +57,12 @@ class _EmulatedRuntime(runtime.Runtime):
 
 
 @contextlib.contextmanager
-def activate(*, reverse=None, architecture="sm_90", compiled_for=None, device=0, stream=0):
+def activate(*, reverse=False, architecture="sm_90", compiled_for=None, device=0, stream=0):
     """Make the "cuda" back end take CPU tensors. Yields the `Gpu`, one of two devices.
 
+    `reverse` runs blocks, warps and lanes in reverse order.
     `compiled_for` is 75 or 80, the virtual architecture of the code; by default, setup.py's choice.
     """
-    if reverse is None:
-        reverse = "reverse" in os.environ.get("ITERQA_EMULATOR", "")
     find = library().symbols.emulated_gpu
     find.restype = ctypes.POINTER(Gpu)
     pointer = find()

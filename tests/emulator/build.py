@@ -21,7 +21,6 @@ _COMMON = [
     *(["-mfma", "-mf16c"] if platform.machine() == "x86_64" else []),
 ]
 _KERNELS = ["-x", "c++", "-fsanitize=alignment", "-fno-sanitize-recover=alignment"]
-_ADDRESS_SANITIZER = ["-fsanitize=address", "-g1"]
 
 
 def _run(*arguments):
@@ -42,9 +41,9 @@ def _object(source, flags):
     return target
 
 
-def library(sanitized=False):
+def library():
     """The path of the emulated library, which is built if its sources have changed."""
-    flags = [*_COMMON, *_KERNELS, *(_ADDRESS_SANITIZER if sanitized else [])]
+    flags = [*_COMMON, *_KERNELS]
     sources = [*sorted(ROOT.glob("csrc/cuda/*.cu")), HERE / "faults.cu"]
     jobs = [(source, flags) for source in sources] + [(HERE / "scheduler.cpp", [*_COMMON, "-O2"])]
     CACHE.mkdir(parents=True, exist_ok=True)
@@ -57,14 +56,3 @@ def library(sanitized=False):
             _run("-shared", *objects, "-o", target.with_suffix(".partial"))
             target.with_suffix(".partial").rename(target)
     return target
-
-
-def sanitizer_environment():
-    """The environment of a Python process that runs the library under AddressSanitizer."""
-    runtimes = [_run(f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")]
-    return {
-        **os.environ,
-        "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
-        "ITERQA_EMULATOR": "sanitized",
-    }

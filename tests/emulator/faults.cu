@@ -11,8 +11,6 @@ enum Fault {
   kBarrierInBranch,
   kShuffleInBranch,
   kMisalignedVector,
-  kGlobalOverflow,
-  kSharedOverflow,
   kUnwrittenShared,
 };
 
@@ -28,14 +26,14 @@ __global__ void rotate(const Faulty arguments) {
   const int i = threadIdx.x;
   float* const values = row_of(arguments.values, 0);
   float* const shared = static_cast<float*>(shared_memory());
-  if (fault != kUnwrittenShared) shared[fault == kSharedOverflow ? i + 1 : i] = values[i];
+  if (fault != kUnwrittenShared) shared[i] = values[i];
   if (fault == kBarrierInBranch && i < kWarp) __syncthreads();
   if (fault == kShuffleInBranch && i % 2) __syncwarp();
   if (fault == kMisalignedVector) values[i] = reinterpret_cast<const float4*>(shared + 1)->x;
   if (fault != kReadsAheadWithoutBarrier && fault != kReadsBehindWithoutBarrier) __syncthreads();
   const int source = fault == kReadsBehindWithoutBarrier ? i - kWarp : i + kWarp;
   const bool exists = source >= 0 && source < int(blockDim.x);
-  values[fault == kGlobalOverflow ? i + 1 : i] = shared[exists ? source : i];
+  values[i] = shared[exists ? source : i];
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 // Blocks run one after another. Each warp runs as far as it can, to the next block barrier, before
 // the next warp starts; and so does each lane, to the next shuffle. Forward and reverse order are
 // thus the two extremes of timing, and a missing barrier changes the result in at least one.
-// Shared memory starts as NaN, in an allocation of its exact size.
+// Shared memory starts as NaN.
 #include <cuda_runtime.h>
 #include <limits.h>
 #include <stdio.h>

@@ -9,5 +9,6 @@ diverted. This shows neither what ptxas makes of the PTX, nor streams, nor a GPU
     opcodes/                 what each instruction does
     memory, races            the checks on every load and store
     on_cuda, on_triton       a back end's launches, caught on their way to the driver
-    cases                    the calls that are run; a new one takes one line
+    driver, libcuda          the stand-ins that catch them
+    calls, cases             a checked call of each op, and the sizes, dtypes and cards that run
 """

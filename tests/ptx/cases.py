@@ -53,6 +53,7 @@ def each_dtype(backend, card, call, widths, *rest):
 QUICK = [
     cuda("sm_90", F32, calls.lstm, 50, "ragged", (3, 0, 4)),
     cuda("sm_90", BF16, calls.gru, 101, "packed"),
+    cuda("sm_90", F32, calls.gru, 153, "one_direction", (2, 0, 3)),
     cuda("sm_90", F32, calls.match_lstm, 20),
     cuda("sm_90", F16, calls.general_attention, 12),
     triton("sm_90", F32, calls.lstm, 50, "ragged", (3, 0, 4)),
@@ -68,7 +69,13 @@ SLOW = [
     *each_dtype(cuda, "sm_90", calls.gru, [49, 80, 81, 128, 152], "one_direction"),
     *each_dtype(cuda, "sm_90", calls.match_lstm, [32, 33, 96, 97, 128]),
     *each_dtype(cuda, "sm_90", calls.coattention, [9, 132]),
-    # The largest that a T4 holds.
+    # Wide layers, whose kernels take every size. A tile of theirs has 16 sequences.
+    *each_dtype(cuda, "sm_90", calls.lstm, [153], "one_direction"),
+    *each_dtype(cuda, "sm_90", calls.gru, [153], "one_direction"),
+    *each_dtype(cuda, "sm_75", calls.lstm, [101], "one_direction"),
+    cuda("sm_75", F32, calls.gru, 512, "one_direction", (2, 1)),
+    cuda("sm_90", F32, calls.gru, 161, "one_direction", (4, 3, 3, 3, 2, 2, 2, 2, *[1] * 9)),
+    # The largest that a T4 holds on chip.
     *each_dtype(cuda, "sm_75", calls.lstm, [100], "one_direction"),
     *each_dtype(cuda, "sm_75", calls.gru, [128], "one_direction"),
     *each_dtype(cuda, "sm_75", calls.match_lstm, [96]),

@@ -4,14 +4,15 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from . import on_triton
+from . import driver, libcuda
 
 
 @pytest.fixture(scope="package")
 def process_for(tmp_path_factory):
     """A back end -> what calls `function(*arguments)` in a process where it can compile."""
-    folder, spawn = tmp_path_factory.mktemp("libcuda"), multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, on_triton.start_process, [folder]) as pool:
+    folders = tmp_path_factory.mktemp("libcuda"), driver.CACHE / "triton"
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, libcuda.start_process, folders) as pool:
 
         def call_here(function, *arguments):
             return function(*arguments)

@@ -26,10 +26,6 @@ class LaunchConfig(ctypes.Structure):
 OnLaunch = ctypes.CFUNCTYPE(None, ctypes.POINTER(LaunchConfig), ctypes.c_void_p, ctypes.c_void_p)
 
 
-def address_of(callback):
-    return ctypes.cast(callback, ctypes.c_void_p).value
-
-
 def tensors_in(value):
     if isinstance(value, tuple):
         return [tensor for part in value for tensor in tensors_in(part)]

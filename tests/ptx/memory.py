@@ -78,7 +78,7 @@ class Memory:
         self._parameters = words.view(np.uint8)
         self._global = dict(enumerate(_buffers_of(launch.tensors).items(), 1))
         for tag, (start, buffer) in self._global.items():
-            words[(start <= words) & (words <= start + len(buffer.data))] += tag << _TAG_SHIFT
+            words[(start <= words) & (words < start + len(buffer.data))] += tag << _TAG_SHIFT
         self._shared_size = launch.shared_bytes
 
     def start_blocks(self, count):

@@ -52,6 +52,10 @@ def _module(card):
         return "\n".join(pool.map(_compiled_for_a_t4, binary.ROOT.glob("csrc/cuda/*.cu")))
 
 
+def _address_of(function):
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
 def _short(demangled):
     """Such as recurrence_forward<float, Bucket<Gru, 128, 20> >."""
     return re.sub(r"^void |iq::|\(anonymous namespace\)::|\([^()]*\)$", "", demangled)
@@ -72,7 +76,7 @@ def _names_by_address():
     listing = _output("nm", "--demangle", library.path)
     symbols = re.findall(r"^([0-9a-f]+) [tTW] (.*)", listing, re.MULTILINE)
     offsets = {_short(name): int(offset, 16) for offset, name in symbols}
-    base = driver.address_of(library.symbols.emulated_gpu) - offsets["emulated_gpu"]
+    base = _address_of(library.symbols.emulated_gpu) - offsets["emulated_gpu"]
     return {base + offset: name for name, offset in offsets.items()}
 
 
@@ -98,6 +102,6 @@ def launching(card, execute):
         return call_and_execute
 
     with emulator.activate(architecture=card) as gpu:
-        gpu.divert = driver.address_of(note)
+        gpu.divert = _address_of(note)
         with mock.patch.object(runtime.active, "bind", bind):
             yield

@@ -6,42 +6,11 @@ The tests' own process interprets Triton and cannot compile, so this needs a pro
 
 import contextlib
 import ctypes
-import functools
-import os
-import subprocess
-import sys
 
-from . import driver, parser
+from . import driver, libcuda, parser
 from .interpreter import Launch
 
 CARDS = ("sm_90", "sm_80")
-
-_LIBCUDA = """
-void (*on_launch)(void *config, void *function, void *arguments);
-int cuCtxGetCurrent(void **context) { *context = context; return 0; }
-int cuPointerGetAttribute(void **out, int attribute, void *pointer) { *out = pointer; return 0; }
-int cuLaunchKernelEx(void *config, void *function, void *arguments, void *extra) {
-  on_launch(config, function, arguments);
-  return 0;
-}
-"""
-
-
-def start_process(folder):
-    """Must come before Triton is imported. `folder` lasts as long as the process."""
-    os.environ.pop("TRITON_INTERPRET", None)
-    os.environ["TRITON_CACHE_DIR"] = str(driver.CACHE / "triton")
-    os.environ["TRITON_LIBCUDA_PATH"] = str(folder)
-    command = ["gcc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o"]
-    subprocess.run([*command, folder / "libcuda.so.1"], input=_LIBCUDA, text=True, check=True)
-    (folder / "libcuda.so").symlink_to("libcuda.so.1")
-    sys.setdlopenflags(os.RTLD_LAZY)  # the launcher names functions that it will not call
-    _libcuda()
-
-
-@functools.cache
-def _libcuda():
-    return ctypes.CDLL(os.path.join(os.environ["TRITON_LIBCUDA_PATH"], "libcuda.so.1"))
 
 
 def _name(function):
@@ -102,5 +71,5 @@ def _noted_launch(kernel):
         values = [ctypes.string_at(places[k], p.size) for k, p in enumerate(kernel.parameters)]
         noted.extend([*config.contents.shape(), values])
 
-    ctypes.c_void_p.in_dll(_libcuda(), "on_launch").value = driver.address_of(note)
+    libcuda.on_launch(note)
     yield noted

@@ -30,7 +30,7 @@ def races_without(launch, place):
 
 
 def remove_each_barrier(case):
-    """Each kernel of the case that has barriers -> whether it races without each one in turn."""
+    """Each kernel with barriers -> whether its last launch races without each one in turn."""
     outcomes = {}
 
     def execute(launch):
@@ -50,6 +50,7 @@ def remove_each_barrier(case):
         cuda("sm_90", F32, calls.lstm, 50, "ragged", (3, 0, 4)),
         triton("sm_90", F32, calls.lstm, 50, "ragged", (3, 0, 4)),
         pytest.param(cuda("sm_90", F32, calls.match_lstm, 20), marks=pytest.mark.slow),
+        pytest.param(cuda("sm_90", F32, calls.gru, 153, "one_direction"), marks=pytest.mark.slow),
     ],
     ids=str,
 )

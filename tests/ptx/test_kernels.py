@@ -1,11 +1,12 @@
 """The compiled kernels give the reference's results, with no stray access and no race."""
 
+import copy
 import functools
 
 import pytest
 
-from . import on_cuda, on_triton
-from .cases import DTYPES, QUICK, SLOW
+from . import calls, interpreter, on_cuda, on_triton
+from .cases import DTYPES, F32, QUICK, SLOW, cuda
 
 pytestmark = pytest.mark.ptx
 
@@ -21,6 +22,19 @@ def kernels_of(process_for):
 )
 def test_case(kernels_of, case):
     assert kernels_of(case)
+
+
+def test_the_results_come_from_the_ptx():
+    def with_differences_for_sums(launch):
+        kernel = copy.copy(launch.kernel)
+        kernel.instructions = [
+            found._replace(name="sub") if found.text.startswith("add.f32") else found
+            for found in kernel.instructions
+        ]
+        interpreter.run(launch._replace(kernel=kernel))
+
+    with pytest.raises(AssertionError, match="output 0"):
+        cuda("sm_90", F32, calls.lstm, 6).run(with_differences_for_sums)
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from iterqa_kernels.cuda import recurrence
 from tests.cuda import test_rows
 from tests.ops import test_attention, test_match_lstm, test_recurrence
 from tests.targets import Target
@@ -34,3 +35,9 @@ TestRecurrence = _tests_of(test_recurrence)
 TestAttention = _tests_of(test_attention)
 TestMatchLstm = _tests_of(test_match_lstm)
 TestRows = _tests_of(test_rows)
+
+
+class TestWideRecurrence(TestRecurrence):
+    @pytest.fixture(autouse=True)
+    def _every_layer_is_wide(self, monkeypatch):
+        monkeypatch.setattr(recurrence, "is_wide", lambda *sizes: True)
