@@ -7,10 +7,10 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import iterqa_fast as iq
-from iterqa_fast.ops._dispatch import layout
-from iterqa_fast.ops._dispatch.ragged import ragged
+from iterqa_fast.ops import layout
 from iterqa_fast.ops.attention import attention_rows
 from iterqa_fast.ops.embed import Texts, embed
+from iterqa_fast.ops.layout import ragged
 from tests import targets
 from tests.ops import test_attention, test_match_lstm, test_recurrence, test_spans
 
