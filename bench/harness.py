@@ -84,7 +84,7 @@ def _uses_tf32(contender: str) -> bool:
 def _settings_of(contender: str) -> Iterator[None]:
     """A contender that is named after a back end runs on it or raises."""
     backend = contender if contender in BACKENDS else "auto"
-    with iq.use_backend(backend), precision.cudnn_tf32(_uses_tf32(contender)):
+    with iq.use_backend(backend), precision.tf32(torch.backends.cudnn.rnn, _uses_tf32(contender)):
         yield
 
 

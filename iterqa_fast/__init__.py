@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from . import models, nn, ops
-from .nn import pickles as _pickles
+from . import pickles as _pickles
 from .nn.accelerate.quantize import quantize
 from .nn.accelerate.swap import accelerate, restore
 from .ops._dispatch.context import use_backend

@@ -51,38 +51,33 @@ class DropIn(StandIn, Scriptable):
             lengths: [B], from 0 to T, in any order. The output is zero past them, and the final
                 state is that of each sequence's own end. Without them, padding is input.
         """
-        is_pack = isinstance(input, PackedSequence)
-        x = input.data if is_pack else input
+        pack = input if isinstance(input, PackedSequence) else None
+        x = pack.data if pack else input
         if not isinstance(x, Tensor):
             raise TypeError(f"input must be a tensor or a PackedSequence; got {type(x).__name__}")
         torch_can_serve = lengths is None and self._has_stock_weights and not self._draws_masks(x)
-        if torch_can_serve and self._is_left_to_torch(x):
-            backend = "stock"
-        else:
-            x, at, initial = (
-                self._packed_call(input, hx, lengths)
-                if is_pack
-                else self._padded_call(x, hx, lengths)
-            )
+        backend = "stock"
+        if not (torch_can_serve and self._is_left_to_torch(x)):
+            x, at, initial = (self._packed_call if pack else self._padded_call)(input, hx, lengths)
             # torch hands a pack of equal lengths to the kernels that it has for dense input.
-            dense = len(x) == at.batch * at.steps if is_pack else lengths is None
+            dense = len(x) == at.batch * at.steps if pack else lengths is None
             backend, layer = self._prepared(x, at, initial, dense)
         if backend == "stock" and torch_can_serve:
             context.record(self._cell.name, backend)
             return super().forward(input, hx)
 
-        y, final = self._stacked(layer, x, initial)
-        if is_pack:
-            _, sizes, order, inverse = input
-            sizes = sizes.as_subclass(BatchSizes) if y.requires_grad else sizes
-            return PackedSequence(y, sizes, order, inverse), stock.as_torch_takes_it(
-                _permuted(final, inverse)
+        if at.lengths is None and x.is_cpu and torch.is_grad_enabled():
+            # torch saves a time-major copy of such input, so `x += layer(x)[0]` trains.
+            time_major = x.transpose(0, 1) if self.batch_first else x
+            x = x if time_major.is_contiguous() else x.clone(memory_format=torch.contiguous_format)
+        y, final = self._stacked(layer, x if pack else foldable(x), initial)
+        if pack:
+            sizes = (
+                pack.batch_sizes.as_subclass(BatchSizes) if y.requires_grad else pack.batch_sizes
             )
-        if input.dim() == 2:
-            y, final = (
-                y.squeeze(0 if self.batch_first else 1),
-                tuple(part.squeeze(1) for part in final),
-            )
+            y, final = PackedSequence(y, sizes, *pack[2:]), _permuted(final, pack.unsorted_indices)
+        elif input.dim() == 2:
+            y, final = y.squeeze(0 if self.batch_first else 1), tuple(s.squeeze(1) for s in final)
         return y, stock.as_torch_takes_it(final)
 
     def _draws_masks(self, x: Tensor) -> bool:
@@ -118,11 +113,7 @@ class DropIn(StandIn, Scriptable):
         at = layout.padded("lengths", lengths, x, batch_first=self.batch_first)
         if lengths is None and at.steps == 0:
             raise RuntimeError(f"the sequence length must be at least 1; got input {list(x.shape)}")
-        if lengths is None and x.is_cpu and torch.is_grad_enabled():
-            # torch saves a time-major copy of such input, so `x += layer(x)[0]` trains.
-            time_major = x.transpose(0, 1) if self.batch_first else x
-            x = x if time_major.is_contiguous() else x.clone(memory_format=torch.contiguous_format)
-        return foldable(x), at, initial
+        return x, at, initial
 
     def _packed_call(
         self, pack: PackedSequence, hx: Any, lengths: Integers | None
@@ -148,6 +139,7 @@ class DropIn(StandIn, Scriptable):
     ) -> tuple[str, Layer]:
         """The back end of the whole stack, and the function that runs a layer on it."""
         cell, flat, directions = self._cell, compat.flat_weights(self), 1 + self.bidirectional
+        _check_input(x, flat[0])
         size = len(flat) // (self.num_layers * directions)
         weights = [flat[first : first + size] for first in range(0, len(flat), size)]
         dtype, is_ragged_pack = compute_dtype(x), at.step_offsets is not None and not dense
@@ -179,7 +171,7 @@ class DropIn(StandIn, Scriptable):
             )
         return bool(wins) and not compat.is_transformed()
 
-    def _stacked(self, layer: Layer, x: Tensor, initial: State | None) -> tuple[Tensor, State]:
+    def _stacked(self, layer: Layer, x: Tensor, initial: State | None) -> tuple[Any, State]:
         directions, finals = 1 + self.bidirectional, []
         for k in range(self.num_layers):
             if k and self.training and self.dropout:
@@ -193,17 +185,6 @@ class DropIn(StandIn, Scriptable):
 
     def _checked(self, x: Tensor, hx: Any, *batch: int) -> State | None:
         """The initial state as a tuple. The errors are the stock layer's, which callers match."""
-        weight = self._parameters.get("weight_ih_l0")  # a computed one is checked at the gate
-        if weight is not None and x.device != weight.device:
-            raise RuntimeError(
-                f"the input is on {x.device} but the weights are on {weight.device}; "
-                "move the input or the model with .to()"
-            )
-        if weight is not None and not _computes_with(x, weight):
-            raise ValueError(
-                f"RNN input dtype ({x.dtype}) does not match weight dtype ({weight.dtype}). "
-                f"Convert input: input.to({weight.dtype}), or convert model: model.to({x.dtype})"
-            )
         if x.shape[-1] != self.input_size:
             raise RuntimeError(
                 "input.size(-1) must be equal to input_size. "
@@ -227,7 +208,7 @@ class DropIn(StandIn, Scriptable):
                     f"Expected hidden{place} size {shape}, got {list(part.shape)}; "
                     f"hx is [{order}, features], whatever batch_first says"
                 )
-            if not _computes_with(x, part):
+            if x.device != part.device or compute_dtype(x) != compute_dtype(part):
                 raise RuntimeError(
                     f"hx{place} is {part.dtype} on {part.device} but the input is {x.dtype} on "
                     f"{x.device}; convert one with .to()"
@@ -257,7 +238,14 @@ def _permuted(state: State, order: Tensor | None) -> State:
     return state if order is None else tuple([part.index_select(1, order) for part in state])
 
 
-def _computes_with(x: Tensor, other: Tensor) -> bool:
-    if x.device != other.device:
-        return False
-    return x.dtype == other.dtype or compute_dtype(x) == compute_dtype(other)
+def _check_input(x: Tensor, weight: Tensor) -> None:
+    if x.device != weight.device:
+        raise RuntimeError(
+            f"the input is on {x.device} but the weights are on {weight.device}; "
+            "move the input or the model with .to()"
+        )
+    if x.dtype != weight.dtype and compute_dtype(x) != compute_dtype(weight):
+        raise ValueError(
+            f"RNN input dtype ({x.dtype}) does not match weight dtype ({weight.dtype}). "
+            f"Convert input: input.to({weight.dtype}), or convert model: model.to({x.dtype})"
+        )

@@ -12,6 +12,7 @@ from iterqa_kernels.contract import AttentionCall, AttentionInputs, AttentionSpe
 from ..reference import attention as reference
 from ._dispatch import backends, context, gate, probes
 from ._dispatch.checks import (
+    as_mask,
     cast,
     check_finite,
     check_tensor,
@@ -20,7 +21,7 @@ from ._dispatch.checks import (
     kernel_operands,
 )
 from ._dispatch.op import Op, Signature
-from .layout import Padder, masked
+from .layout import Padder, grid
 
 
 def _signature(backend: str, spec: AttentionSpec, inputs: AttentionInputs, save: bool) -> Signature:
@@ -154,12 +155,8 @@ def padded_layouts(
     """Check p [B, M, D], q [B, N, D] and their masks, and lay out their flattened rows."""
     check_tensor("p", p, ("B", "M", "D"))
     check_tensor("q", q, (p.shape[0], "N", p.shape[2]), p)
-    return masked("p_mask", p_mask, p), masked("q_mask", q_mask, q)
-
-
-def _values(name: str, values: Tensor, keys: Tensor, width: str) -> Tensor:
-    check_tensor(name, values, (*keys.shape[:2], width), keys)
-    return foldable(values)
+    p_mask, q_mask = as_mask("p_mask", p_mask, p), as_mask("q_mask", q_mask, q)
+    return grid(*p.shape[:2], mask=p_mask), grid(*q.shape[:2], mask=q_mask)
 
 
 def _bias(name: str, bias: Tensor | None, keys: Tensor) -> Tensor | None:
@@ -201,13 +198,16 @@ def attention(
     """
     check_finite(scale=scale)
     p_layout, q_layout = padded_layouts(p, q, p_mask, q_mask)
+    for name, values, keys in (("p", p_values, p), ("q", q_values, q)):
+        if values is not None:
+            check_tensor(f"{name}_values", values, (*keys.shape[:2], f"D{name}"), keys)
     c_p, c_q, maxima = attention_rows(
         foldable(p),
         foldable(q),
         p_layout,
         q_layout,
-        p_values=None if p_values is None else _values("p_values", p_values, p, "Dp"),
-        q_values=None if q_values is None else _values("q_values", q_values, q, "Dq"),
+        p_values=None if p_values is None else foldable(p_values),
+        q_values=None if q_values is None else foldable(q_values),
         p_bias=_bias("p_bias", p_bias, p),
         q_bias=_bias("q_bias", q_bias, q),
         scale=scale,

@@ -17,8 +17,9 @@ class Cell(NamedTuple):
     state: tuple[str, ...]  # the names of its initial state's parts
     step: Step
     stock: Callable[..., Any]  # torch's own kernel
+    onnx_order: tuple[int, ...]  # its blocks, as ONNX's operator has them
 
 
-LSTM = Cell("lstm", contract.LSTM, 4, ("h0", "c0"), lstm_cell, torch.lstm)
-GRU = Cell("gru", contract.GRU, 3, ("h0",), gru_cell, torch.gru)
+LSTM = Cell("lstm", contract.LSTM, 4, ("h0", "c0"), lstm_cell, torch.lstm, (0, 3, 1, 2))
+GRU = Cell("gru", contract.GRU, 3, ("h0",), gru_cell, torch.gru, (1, 0, 2))
 CELLS = {cell.code: cell for cell in (LSTM, GRU)}

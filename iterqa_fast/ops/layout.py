@@ -9,7 +9,7 @@ from torch import Tensor
 from iterqa_kernels.contract import Layout
 
 from ..reference.masking import length_mask
-from ._dispatch.checks import Integers, as_array, as_mask, counted_lengths, moved, readable
+from ._dispatch.checks import Integers, as_array, counted_lengths, moved, readable
 
 
 def grid(
@@ -28,20 +28,12 @@ def grid(
 
 def padded(name: str, lengths: Integers | None, x: Tensor, *, batch_first: bool = True) -> Layout:
     """The grid of x [B, T, D], or [T, B, D], with a caller's lengths, which are checked."""
-    outer, inner, _ = x.shape
-    batch, steps, strides = (
-        (outer, inner, (inner, 1)) if batch_first else (inner, outer, (1, inner))
-    )
+    batch, steps = x.shape[:2] if batch_first else (x.shape[1], x.shape[0])
+    strides = (steps, 1) if batch_first else (1, batch)
     if lengths is None:
         return Layout(batch, steps, *strides)
     lengths, tokens = counted_lengths(name, lengths, batch, steps, x.device)
-    return Layout(batch, steps, *strides, lengths, None, None, None, tokens)
-
-
-def masked(name: str, mask: Tensor | None, x: Tensor) -> Layout:
-    """The grid of x [B, T, D], with a caller's mask, which is checked."""
-    batch, steps, _ = x.shape
-    return grid(batch, steps, mask=as_mask(name, mask, x))
+    return Layout(batch, steps, *strides, lengths, tokens=tokens)
 
 
 def packed(batch_sizes: Tensor, rows: int, device: torch.device) -> Layout:

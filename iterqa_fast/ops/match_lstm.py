@@ -117,13 +117,7 @@ def match_lstm(
     *,
     return_weights: bool = False,
 ) -> Any:
-    """A bidirectional LSTM over p that attends to q at every step.
-
-    In each direction, at passage position i with previous state h:
-
-        z = w_p p_i + w_h h + bias
-        alpha = softmax_j(w_score · tanh(z[4H:] + w_q[4H:] q_j))
-        h, c = cell(z[:4H] + w_q[:4H] sum_j alpha_j q_j, c)
+    """A bidirectional LSTM over p that attends to q at every step, as `iq.nn.MatchLSTM` states.
 
     Args:
         p, q: [B, M, I] and [B, N, I].

@@ -128,7 +128,7 @@ def _plain(
     padder = Padder(layout, x)
     call = (cell.step, padder.pad(x), padder.lengths, weights, tuple(initial))
     y, final = reference.recurrence(*call)
-    return padder.unpad(y), final if final_states else ()
+    return padder.unpad(y), final
 
 
 def _check(
@@ -150,11 +150,16 @@ def _check(
         check_tensor(name, part, (len(weights), batch, hidden), x)
 
 
-def _check_directions(weights: Sequence[Weights]) -> None:
+def _on_padded(
+    cell: Cell, x: Tensor, weights: Sequence[Weights], lengths: Integers | None, state: Any
+) -> tuple[Tensor, Any]:
+    check_tensor("x", x, ("B", "T", "I"))
     if len(weights) not in (1, 2) or any(len(w) != len(weights[0]) for w in weights):
         raise ValueError("weights must hold one or two directions, each with as many tensors")
     if len(weights[0]) not in (2, 4):
         raise ValueError("a direction's weights must be (w_ih, w_hh) or (w_ih, w_hh, b_ih, b_hh)")
+    y, final = recurrence(cell, foldable(x), padded("lengths", lengths, x), weights, state)
+    return y, stock.as_torch_takes_it(final)
 
 
 def choose(
@@ -184,7 +189,8 @@ def run(
     """One layer on the chosen back end, with results in `dtype`."""
     if backend in ("reference", "stock"):
         context.record(cell.name, backend)
-        return _plain(backend, cell, x, layout, weights, state, dtype, final_states)
+        y, state = _plain(backend, cell, x, layout, weights, state, dtype, final_states)
+        return y, state if final_states else ()
     flat = [*filled(weights[0], 4), *filled(weights[1] if len(weights) == 2 else (), 4)]
     operands = kernel_operands(backend, dtype, (x, *filled(state or (), 2)), flat)
     widened = dtype == torch.bfloat16 and operands[0].dtype != dtype
@@ -231,12 +237,9 @@ def lstm(
     Returns:
         y [B, T, K * H], zero at padding, and the final (h, c), each [K, B, H].
     """
-    check_tensor("x", x, ("B", "T", "I"))
-    _check_directions(weights)
     if state is not None:
         check_state_pair("state", state)
-    y, (h, c) = recurrence(LSTM, foldable(x), padded("lengths", lengths, x), weights, state)
-    return y, (h, c)
+    return _on_padded(LSTM, x, weights, lengths, state)
 
 
 def gru(
@@ -245,20 +248,5 @@ def gru(
     lengths: Integers | None = None,
     state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """One GRU layer over padded, batch-first sequences.
-
-    Args:
-        x: [B, T, I].
-        weights: for each of K = 1 or 2 directions, (w_ih, w_hh) or (w_ih, w_hh, b_ih, b_hh),
-            as in `nn.GRU.all_weights`. The second direction starts at each last real token.
-        lengths: [B], from 0 to T. By default every sequence has T tokens.
-        state: h0 [K, B, H]. Zeros by default.
-
-    Returns:
-        y [B, T, K * H], zero at padding, and the final h [K, B, H].
-    """
-    check_tensor("x", x, ("B", "T", "I"))
-    _check_directions(weights)
-    initial = None if state is None else (state,)
-    y, (h,) = recurrence(GRU, foldable(x), padded("lengths", lengths, x), weights, initial)
-    return y, h
+    """As `lstm`, with the weights of `nn.GRU.all_weights`, and h [K, B, H] alone as the state."""
+    return _on_padded(GRU, x, weights, lengths, None if state is None else (state,))

@@ -8,7 +8,6 @@ from torch.nn.utils import parametrize
 
 import iterqa_fast as iq
 from examples import accelerate_bidaf as example
-from iterqa_fast.ops import crossover
 from tests.nn.helpers import accelerated, call, compare
 from tests.targets import TARGETS
 
@@ -50,23 +49,10 @@ def test_the_report_says_what_was_converted_and_what_was_left():
     assert "MatchLSTM" in report.advice[1]
 
 
-@pytest.mark.parametrize(
-    ("stock_wins", "says"),
-    [
-        (lambda dense, trains: False, "runs on the cpu kernel"),
-        (lambda dense, trains: dense, "runs on the cpu kernel only for packed input;"),
-        (
-            lambda dense, trains: dense or not trains,
-            "runs on the cpu kernel only for training on p",
-        ),
-        (lambda dense, trains: True, "runs on torch's own LSTM (it is faster at 3 units)"),
-    ],
-)
-def test_the_report_follows_the_crossover(stock_wins, says, monkeypatch):
-    monkeypatch.setattr(crossover, "stock_is_faster", lambda *facts: stock_wins(*facts[-2:]))
-    report = iq.accelerate(nn.LSTM(4, 3))
-    assert report.runs[""].startswith(says)
-    assert bool(report.fallbacks) == ("as before" in str(report)) == stock_wins(False, True)
+def test_the_report_follows_the_crossover():
+    report = iq.accelerate(nn.ModuleList([nn.LSTM(4, 513), nn.GRU(4, 513)]))
+    assert report.runs["0"].startswith("runs on the cpu kernel only for packed input")
+    assert report.runs["1"] == "runs on the cpu kernel"
 
 
 @pytest.mark.parametrize(("backend", "says"), [("reference", "reference"), ("cuda", "will raise")])

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pack_sequence
+from torch.utils.flop_counter import FlopCounterMode
 
 import iterqa_fast as iq
 from iterqa_fast.ops import FallbackWarning, cells, crossover, layout
@@ -56,6 +57,17 @@ def test_what_no_kernel_serves_goes_to_stock_with_one_warning(cause, batch_first
         assert_close(result, outcome(use, stock, *inputs))
     with iq.use_backend("cpu"), pytest.raises(RuntimeError, match=cause):
         outcome(packs, ours, holed)
+
+
+def test_proj_size_with_lengths_multiplies_no_padding():
+    def counted(**lengths):
+        with FlopCounterMode(display=False) as counter:
+            lstm(x, **lengths)[0].sum().backward()
+        return counter.get_total_flops()
+
+    lstm, x = iq.nn.LSTM(4, 3, proj_size=2, bidirectional=True), torch.randn(8, 2, 4)
+    with pytest.warns(FallbackWarning):
+        assert counted(lengths=[8, 2]) == pytest.approx(counted() * 10 / 16, rel=0.05)
 
 
 def test_another_device_goes_to_stock():
@@ -120,7 +132,7 @@ def test_which_wide_calls_a_cpu_leaves_to_stock(name, hidden, steps, dense, trai
 )
 def test_a_large_dense_batch_goes_to_cudnn_if_that_alone_may_use_tf32(batch, cudnn, matmul, leaves):
     call = (cells.GRU, torch.device("cuda"), torch.float32, 50, layout.grid(batch, 9), True, True)
-    with precision.cudnn_tf32(cudnn), precision.matmul_tf32(matmul):
+    with precision.tf32(torch.backends.cudnn.rnn, cudnn), precision.matmul_tf32(matmul):
         assert crossover.stock_is_faster(*call) == leaves
 
 

@@ -12,4 +12,7 @@ def test_scores_and_pooled_rows(target):
 
     lengths = torch.tensor([18, 0, 3])
     tensors = {"x": torch.randn(24, 6), "query": torch.randn(3, 6), "lengths": lengths}
-    check(target, "attention", pooled, tensors)
+    got = check(target, "attention", pooled, tensors)
+    x, query = tensors["x"][:18], tensors["query"][0]
+    torch.testing.assert_close(got["output 0"][:18].cpu(), x @ query)
+    torch.testing.assert_close(got["output 1"][0].cpu(), (x @ query).softmax(0) @ x)

@@ -30,6 +30,13 @@ class Operators(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
+@pytest.fixture(params=[True, False], ids=["lengths on the host", "as on a GPU"])
+def _readable(request, monkeypatch):
+    if not request.param:
+        monkeypatch.setattr(stock, "readable", lambda lengths: False)
+
+
+@pytest.mark.usefixtures("_readable")
 @pytest.mark.parametrize(("backend", "runs"), [("reference", "reference"), ("auto", "stock")])
 @pytest.mark.parametrize(("bidirectional", "bias"), [(True, True), (False, False)])
 @pytest.mark.parametrize("final_states", [True, False])
@@ -73,6 +80,7 @@ def test_the_stock_path_keeps_autocasts_dtype_and_never_sorts_in_backward(kind, 
         stock.recurrence(cells.LSTM._replace(stock=cudnn), *call, (y.new_zeros(1, 1, 3),) * 2, True)
 
 
+@pytest.mark.usefixtures("_readable")
 @pytest.mark.parametrize(("lengths", "steps"), [([3, 0, 1], 3), ([0, 0], 2), ([0], 0), ([], 4)])
 def test_the_stock_lstm_takes_empty_sequences(lengths, steps):
     def use(layer, x, *state):

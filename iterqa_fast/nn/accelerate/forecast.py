@@ -13,12 +13,6 @@ from .report import Report, shown
 from .trial import Trial
 
 _TYPICAL_BATCH = layout.grid(16, 130)  # of passages
-_CALLS = {  # (dense, trains) -> its name
-    (False, True): "training on packed input",
-    (False, False): "inference on packed input",
-    (True, True): "training on dense input",
-    (True, False): "inference on dense input",
-}
 
 
 class Forecast(NamedTuple):
@@ -48,22 +42,11 @@ def of_recurrence(layer: DropIn) -> Forecast:
     backend, reason = backends.preferred(*call)
     if reason:
         return _as_before(layer, reason)
-    fused = [
-        (dense, trains)
-        for dense, trains in _CALLS
-        if not crossover.stock_is_faster(
-            cell, weight.device, weight.dtype, layer.hidden_size, _TYPICAL_BATCH, dense, trains
-        )
-    ]
-    if not fused:
-        return _as_before(layer, f"it is faster at {layer.hidden_size} units")
-    if len(fused) == len(_CALLS):
-        return Forecast(f"runs on the {backend} kernel")
-    only = "packed input" if fused == list(_CALLS)[:2] else " and ".join(_CALLS[c] for c in fused)
-    return Forecast(
-        f"runs on the {backend} kernel only for {only}; "
-        f"otherwise torch's own {layer.mode} is faster at {layer.hidden_size} units"
-    )
+    dense_batch = (cell, weight.device, weight.dtype, layer.hidden_size, _TYPICAL_BATCH, True, True)
+    if crossover.stock_is_faster(*dense_batch):
+        others = f"otherwise torch's own {layer.mode} is faster at {layer.hidden_size} units"
+        return Forecast(f"runs on the {backend} kernel only for packed input or lengths; {others}")
+    return Forecast(f"runs on the {backend} kernel")
 
 
 def of_trial(layer: DropIn, trial: Trial) -> Forecast:

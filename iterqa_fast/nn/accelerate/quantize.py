@@ -1,5 +1,7 @@
 """Rounds the weights of a model's LSTMs and GRUs to int8, in place."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
@@ -45,20 +47,18 @@ def quantize(model: nn.Module) -> Report:
     return report
 
 
-def _class_for(module: nn.Module) -> type[int8.Int8] | None:
+def _class_for(module: nn.Module) -> Any:
     return _CLASSES.get(parametrize.type_before_parametrizations(module))
 
 
-def _names(module: nn.RNNBase | Bidirectional) -> list[list[list[str]]]:
+def _names(module: Any) -> list[list[list[str]]]:
     """Those of the weights of each layer's directions."""
-    if isinstance(module, Bidirectional):
-        return [weight_names(layer) for layer in range(module.num_layers)]
-    directions, count = 1 + module.bidirectional, 4 if module.bias else 2
-    layers = (weight_names(layer)[:directions] for layer in range(module.num_layers))
-    return [[names[:count] for names in layer] for layer in layers]
+    directions = 1 + getattr(module, "bidirectional", True)
+    count = 4 if getattr(module, "bias", True) else 2
+    return [[own[:count] for own in weight_names(k)[:directions]] for k in range(module.num_layers)]
 
 
-def _all_names(module: nn.RNNBase | Bidirectional) -> list[str]:
+def _all_names(module: nn.Module) -> list[str]:
     return [name for layer in _names(module) for direction in layer for name in direction]
 
 
@@ -93,18 +93,12 @@ def _packed(name: str, module: nn.LSTM | nn.GRU | Bidirectional) -> list[Int8Lay
     for key, weight in weights.items():
         if not weight.float().isfinite().all():
             raise ValueError(f"{key} of {shown(name)} is not finite, so nothing was quantised")
-    kind = _class_for(module)
-    assert kind is not None
-    return [
-        pack_layer(kind._cell, [[weights[key] for key in direction] for direction in layer])
-        for layer in _names(module)
-    ]
+    layers = ([[weights[key] for key in own] for own in layer] for layer in _names(module))
+    return [pack_layer(_class_for(module)._cell, layer) for layer in layers]
 
 
-def _convert(module: nn.Module, layers: list[Int8Layer]) -> None:
+def _convert(module: Any, layers: list[Int8Layer]) -> None:
     kind = _class_for(module)
-    assert kind is not None
-    assert isinstance(module, nn.RNNBase | Bidirectional)
     for name in _all_names(module):
         if not parametrize.is_parametrized(module, name):
             delattr(module, name)
@@ -112,9 +106,8 @@ def _convert(module: nn.Module, layers: list[Int8Layer]) -> None:
         del module.parametrizations
     compat.forget_weights(module)
     swap.unmark(module)
-    module.__class__ = kind  # type: ignore[assignment]
+    module.__class__ = kind
     for k, layer in enumerate(layers):
         for name, strips in zip(int8.buffer_names(k), (layer.from_x, layer.from_h)):
             module.register_buffer(name, strips)
-    assert isinstance(module, int8.Int8)
     module.register_buffer(int8.SIZES, torch.tensor(module._sizes(), device="cpu"))

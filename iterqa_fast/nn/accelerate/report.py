@@ -34,15 +34,12 @@ class Report:
         verdicts |= {name: f"left: {why}" for name, why in self.left.items()}
         rows = [(shown(name), verdict) for name, verdict in verdicts.items()]
         width = max((len(name) for name, _ in rows), default=0)
-        lines = [self._title(), *(f"  {name:{width}}  {verdict}" for name, verdict in rows)]
+        count, idle = len(self.converted), sum(name in self.fallbacks for name in self.converted)
+        caveat = f" ({idle} will run as before)" if idle else ""
+        title = f"{count} layer{'s' * (count != 1)} converted{caveat}, {len(self.left)} left"
+        lines = [title, *(f"  {name:{width}}  {verdict}" for name, verdict in rows)]
         lines += [textwrap.fill(f"Next: {a}", _WIDTH, subsequent_indent="  ") for a in self.advice]
         return "\n".join(lines)
-
-    def _title(self) -> str:
-        idle = sum(name in self.fallbacks for name in self.converted)
-        caveat = f" ({idle} will run as before)" if idle else ""
-        layers = "1 layer" if len(self.converted) == 1 else f"{len(self.converted)} layers"
-        return f"{layers} converted{caveat}, {len(self.left)} left"
 
 
 def shown(name: str) -> str:

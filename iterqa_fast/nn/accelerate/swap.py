@@ -20,7 +20,6 @@ from .report import Report
 from .trial import try_layers
 
 _MARK = "_swapped_by_accelerate"
-_SETTINGS = ("_drops_with_kernel", "_stock_wins")  # see `DropIn`
 _STAND_INS: dict[type, type] = {nn.LSTM: LSTM, nn.GRU: GRU, nn.Dropout: Dropout}
 
 Modules = Mapping[str, nn.Module]
@@ -46,18 +45,26 @@ def accelerate(
     if trial is not None and not callable(trial):
         kind = type(trial).__name__
         raise TypeError(f"trial must be a function, such as `lambda: loss_of(batch)`; got {kind}")
-    before = [(module, type(module), set(vars(module))) for module in modules.values()]
     report = Report()
+    for name, module in modules.items():
+        if reason := _reason_to_leave(module):
+            report.left[name] = reason
+        elif isinstance(module, nn.LSTM | nn.GRU) or (dropout and type(module) is nn.Dropout):
+            stock = type_before_parametrizations(module)
+            module.__class__ = _replaced(type(module), stock, _STAND_INS[stock])
+            vars(module)[_MARK] = True
+            report.converted.append(name)
+    layers = {name: module for name, module in modules.items() if isinstance(module, DropIn)}
     try:
-        _convert_recurrences(modules, report)
-        if dropout:
-            _convert_dropout(modules, report)
         if trial:
-            layers = {n: m for n, m in modules.items() if isinstance(m, DropIn) and _is_swapped(m)}
-            report.trials = try_layers(model, layers, trial)
+            swapped = {name: layer for name, layer in layers.items() if _MARK in vars(layer)}
+            report.trials = try_layers(model, swapped, trial, dropout)
     except BaseException:
-        _roll_back(before)
+        for name in report.converted:
+            _swap_back(modules[name])
         raise
+    for layer in layers.values() if dropout else ():
+        layer._drops_with_kernel = True
     _describe(modules, report, tried=trial is not None)
     return report
 
@@ -66,10 +73,8 @@ def restore(model: nn.Module) -> Report:
     """Undo `accelerate`, in place. A layer that was built as a fused one stays."""
     report = Report()
     for name, module in named_modules(model).items():
-        for setting in _SETTINGS:
-            vars(module).pop(setting, None)
-        if (stock := _stock_class(module)) and vars(module).pop(_MARK, False):
-            module.__class__ = _replaced(type(module), _STAND_INS[stock], stock)
+        if unmark(module):
+            _swap_back(module)
             report.converted.append(name)
         elif isinstance(module, Int8):
             report.left[name] = "it is quantised, which cannot be undone"
@@ -90,23 +95,17 @@ def is_scripted_recurrence(module: nn.Module) -> bool:
     return is_scripted and getattr(module, "original_name", None) in ("LSTM", "GRU")
 
 
-def unmark(module: nn.Module) -> None:
-    """Forget what `accelerate` did to a layer, so that `restore` leaves it."""
-    for name in (_MARK, *_SETTINGS):
-        vars(module).pop(name, None)
+def unmark(module: nn.Module) -> bool:
+    """Forget what `accelerate` set on a layer (see `DropIn`). Returns whether it swapped that."""
+    for setting in ("_drops_with_kernel", "_stock_wins"):
+        vars(module).pop(setting, None)
+    return vars(module).pop(_MARK, False)
 
 
-def _stock_class(module: nn.Module) -> type | None:
-    return next((stock for stock in _STAND_INS if isinstance(module, stock)), None)
-
-
-def _is_swapped(module: nn.Module) -> bool:
-    return _MARK in vars(module)
-
-
-def _swap(module: nn.Module, stock: type) -> None:
-    module.__class__ = _replaced(type(module), stock, _STAND_INS[stock])
-    vars(module)[_MARK] = True
+def _swap_back(module: nn.Module) -> None:
+    unmark(module)
+    stock = next(stock for stock in _STAND_INS if isinstance(module, stock))
+    module.__class__ = _replaced(type(module), _STAND_INS[stock], stock)
 
 
 def _replaced(kind: type, old: type, new: type) -> Any:
@@ -121,23 +120,6 @@ def _replaced(kind: type, old: type, new: type) -> Any:
         return kind
     bases = tuple(_replaced(base, old, new) for base in kind.__bases__)
     return type(kind.__name__, bases, dict(vars(kind)))
-
-
-def _roll_back(before: list[tuple[nn.Module, type, set[str]]]) -> None:
-    for module, kind, attributes in before:
-        if _is_swapped(module):
-            module.__class__ = kind
-        for name in {_MARK, *_SETTINGS} - attributes:
-            vars(module).pop(name, None)
-
-
-def _convert_recurrences(modules: Modules, report: Report) -> None:
-    for name, module in modules.items():
-        if reason := _reason_to_leave(module):
-            report.left[name] = reason
-        elif isinstance(module, nn.LSTM | nn.GRU):
-            _swap(module, type_before_parametrizations(module))
-            report.converted.append(name)
 
 
 def _reason_to_leave(module: nn.Module) -> str | None:
@@ -157,15 +139,6 @@ def _reason_to_leave(module: nn.Module) -> str | None:
     if isinstance(module, nn.RNNBase | nn.RNNCellBase):
         return f"there is no fused {kind.__name__}"
     return None
-
-
-def _convert_dropout(modules: Modules, report: Report) -> None:
-    for name, module in modules.items():
-        if isinstance(module, DropIn):
-            module._drops_with_kernel = True
-        elif type(module) is nn.Dropout:
-            _swap(module, nn.Dropout)
-            report.converted.append(name)
 
 
 def _describe(modules: Modules, report: Report, *, tried: bool) -> None:

@@ -71,16 +71,13 @@ class _Call(NamedTuple):
         return plain and self.x.dim() == 3 and min(self.x.shape[:2]) > 1
 
 
-class _Recording:
-    def __init__(self) -> None:
-        self.calls: list[_Call] = []
-        self.weights: list[Tensor] = []  # as the first call saw them, dropped or computed
-
-
 def try_layers(
-    model: nn.Module, layers: Mapping[str, DropIn], batch: Callable[[], Any]
+    model: nn.Module, layers: Mapping[str, DropIn], batch: Callable[[], Any], dropout: bool
 ) -> dict[str, Trial]:
-    """Try those of the model's layers that `batch` reaches, and fix each on its faster side."""
+    """Try those of the model's layers that `batch` reaches, and fix each on its faster side.
+
+    `dropout` says whether they are about to get our dropout.
+    """
     trials, verdicts = {}, {}
     with preserved(model), context.use_backend("auto"):  # which also ends the recordings
         recordings = {name: _recorded(layer) for name, layer in layers.items()}
@@ -88,11 +85,10 @@ def try_layers(
         # A reentrant checkpoint runs its forward pass without gradients, though it trains.
         trains = isinstance(loss, Tensor) and loss.requires_grad
         for name, layer in layers.items():
-            seen = recordings[name]
-            calls = [
-                c._replace(with_grad=c.with_grad or (trains and c.training)) for c in seen.calls
-            ]
-            if calls and (trial := _compare(layer, seen.weights, calls)):
+            seen, weights = recordings[name]
+            layer._drops_with_kernel |= dropout
+            calls = [c._replace(with_grad=c.with_grad or (trains and c.training)) for c in seen]
+            if calls and (trial := _compare(layer, weights, calls)):
                 trials[name], verdicts[name] = trial, _verdict(trial, calls)
     for name, verdict in verdicts.items():
         layers[name]._stock_wins = verdict
@@ -114,23 +110,28 @@ def _copy(x: Any) -> Any:
     return x.detach().clone().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x
 
 
-def _recorded(layer: DropIn) -> _Recording:
-    """Replaces `forward`, since a hook would miss the models that call that directly."""
-    seen, forward = _Recording(), layer.forward
+def _recorded(layer: DropIn) -> tuple[list[_Call], list[Tensor]]:
+    """Lists that gather the calls, and the weights as the first saw them, dropped or computed.
+
+    It replaces `forward`, since a hook would miss the models that call that directly.
+    """
+    calls: list[_Call] = []
+    weights: list[Tensor] = []
+    forward = layer.forward
 
     def record(input: Any, hx: Any = None, *, lengths: Any = None) -> Any:
         x = input.data if isinstance(input, PackedSequence) else input
         layer._stock_wins = _everywhere(x.device, stock_wins=True)
         result = forward(input, hx, lengths=lengths)
-        if not seen.calls:
-            seen.weights = [_copy(weight) for weight in compat.flat_weights(layer)]
+        if not calls:
+            weights.extend(map(_copy, compat.flat_weights(layer)))
         input, hx, lengths = map_aggregate((input, hx, lengths), _copy)
         modes = (compute_dtype(x), torch.is_grad_enabled(), layer.training)
-        seen.calls.append(_Call(input, hx, lengths, *modes))
+        calls.append(_Call(input, hx, lengths, *modes))
         return result
 
     vars(layer)["forward"] = record
-    return seen
+    return calls, weights
 
 
 def _twin(layer: DropIn, weights: Sequence[Tensor], *, stock: bool) -> DropIn:

@@ -28,7 +28,7 @@ KERNELS = {  # op -> the back ends that have it, the preferred one first
     "dropout": ("cpu",),
 }
 _DEVICE_TYPES = {"cuda": "cuda", "triton": "cuda", "cpu": "cpu"}
-_DTYPES = {"cuda": cuda.DTYPES, "triton": triton.DTYPES, "cpu": cpu.DTYPES}
+DTYPES = {"cuda": cuda.DTYPES, "triton": triton.DTYPES, "cpu": cpu.DTYPES}  # what each reads
 _FAULTY = "it failed its check at first use"
 _RECURRENCES = ("lstm", "gru")  # one module serves both, and torch has kernels of its own for them
 _OPTIONAL = ("embed", "dropout")  # plain PyTorch serves these in silence wherever no kernel does
@@ -47,11 +47,6 @@ class _RefusedError(RuntimeError, InputError):
 def kernel(backend: str, op: str) -> ModuleType:
     module = "recurrence" if op in _RECURRENCES else op
     return importlib.import_module(f"iterqa_kernels.{backend}.{module}")
-
-
-def dtypes(backend: str) -> tuple[torch.dtype, ...]:
-    """The dtypes that a back end's kernels read."""
-    return _DTYPES[backend]
 
 
 def takes(backend: str, device: torch.device) -> bool:
@@ -129,7 +124,7 @@ def fall_back(op: str, plain: str, reason: str, device: torch.device, *sizes: in
             f"the {requested!r} back end cannot run {op}: {reason}. To let another one serve the "
             "call, give 'auto' to use_backend or ITERQA_BACKEND"
         )
-    if _FAULTY not in reason:  # that had a warning of its own
+    if _FAULTY not in reason and not compat.in_onnx_export():  # a fault had its own warning
         # Once for each cause and layer width, though a reason may name each batch's length.
         cause = (op, plain, device.type, re.sub(r"\b\d+", "", reason), *sizes[:1])
         stock = "cuDNN" if device.type == "cuda" else f"torch's own {op.upper()}"
@@ -175,6 +170,6 @@ def choose(
     backend = _resolve(
         context.state.in_block, op, device, dtype, *[operator.index(n) for n in sizes]
     )
-    if backend in _DTYPES and not compat.is_traced() and (reason := gate.obstacle(tensors)):
+    if backend in DTYPES and not compat.is_traced() and (reason := gate.obstacle(tensors)):
         return fall_back(op, _plain(op), reason, device)
     return backend

@@ -171,7 +171,7 @@ def kernel_operands(
     weights: Sequence[Tensor | None] = (),
 ) -> list[Any]:
     """Tensors in dtypes that the back end reads. Activations share one; a weight keeps its own."""
-    readable = backends.dtypes(backend)
+    readable = backends.DTYPES[backend]
     dtype = dtype if dtype in readable else torch.float32
     widened = [w if w is None or w.dtype in readable else w.float() for w in weights]
     return [*cast(dtype, *activations), *widened]

@@ -34,6 +34,12 @@ subclasses_ignored = _private("_C.DisableTorchFunctionSubclass", contextlib.null
 scripted_overload = _private("_jit_internal._overload_method", lambda method: method)
 
 
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which would import the whole compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def is_traced() -> bool:
     """Whether a compiler or a dispatch mode watches, so that a kernel has to run as an operator."""
     return torch.compiler.is_compiling() or _count_modes() > 0
@@ -55,6 +61,7 @@ def is_read_by_a_tool() -> bool:
     return torch.jit.is_tracing() and in_onnx_export()
 
 
+@constant_when_compiled  # the compiler would answer False
 def in_onnx_export() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
@@ -71,12 +78,6 @@ def blind_transform() -> str | None:
     if is_transformed():
         return "a torch.func transform" if _in_torch_func() else "forward-mode autograd"
     return "ONNX export" if torch.compiler.is_exporting() and in_onnx_export() else None
-
-
-def constant_when_compiled(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, which would import the whole compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 def not_compiled_alone(function: Function) -> Function:

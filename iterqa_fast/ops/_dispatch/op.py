@@ -86,7 +86,7 @@ class Op:
 
     def __call__(self, backend: str, spec: Any, inputs: Tensors, *, save: bool = False) -> Any:
         """Returns the outputs, then the saved buffers, which exist in training or with `save`."""
-        flat = [*inputs]
+        flat: list[Any] = [*inputs]
         for value in spec:
             flat += value if isinstance(value, Layout) else [value]
         trains = torch.is_grad_enabled() and True in [
@@ -113,7 +113,7 @@ class Op:
         return self._Spec(*spec), inputs
 
     def _admit(self, backend: str, spec: Any, inputs: Any, types: Sequence[TensorType]) -> None:
-        device, readable = inputs[0].device, backends.dtypes(backend)
+        device, readable = inputs[0].device, backends.DTYPES[backend]
         if not backends.takes(backend, device):  # a recorded graph may be replayed anywhere
             raise RuntimeError(
                 f"this graph holds {self.name} for the {backend!r} back end, which cannot take "
@@ -230,7 +230,7 @@ class Op:
         again = torch.is_grad_enabled()
         with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False):
             # Aliases, or an input that derives from another would get that one's share too.
-            aliases = [x if x is None else x.view_as(x) for x in inputs]
+            aliases: list[Any] = [x if x is None else x.view_as(x) for x in inputs]
             exact = [x if x is None else x.float() for x in aliases]
             outputs = self.reference(spec, self._Inputs(*exact))
         pairs = [(y, d) for y, d in zip(outputs, d_outputs) if d is not None and y is not None]
@@ -244,7 +244,7 @@ class Op:
 
 
 def _allocate(like: Tensor, types: Sequence[TensorType]) -> Tensors:
-    return tuple([t and like.new_empty(t[0], dtype=t[1]) for t in types])
+    return tuple([t if t is None else like.new_empty(t[0], dtype=t[1]) for t in types])
 
 
 def _describe(tensors: Tensors) -> list[Any]:

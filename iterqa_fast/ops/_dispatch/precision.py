@@ -18,18 +18,12 @@ def cudnn_uses_tf32() -> bool:
 
 
 def matmul_tf32(enabled: bool) -> contextlib.AbstractContextManager[None]:
-    """Allow or forbid TF32 in a GPU's matrix products, for the whole process, during a block."""
-    return _switched(torch.backends.cuda.matmul, enabled)
-
-
-def cudnn_tf32(enabled: bool) -> contextlib.AbstractContextManager[None]:
-    """The same for cuDNN's recurrent layers."""
-    cudnn: Any = torch.backends.cudnn
-    return _switched(cudnn.rnn, enabled)
+    return tf32(torch.backends.cuda.matmul, enabled)
 
 
 @contextlib.contextmanager
-def _switched(switch: Any, enabled: bool) -> Iterator[None]:
+def tf32(switch: Any, enabled: bool) -> Iterator[None]:
+    """Allow or forbid TF32 during a block, for the whole process, by one of `torch.backends`."""
     before = switch.fp32_precision
     switch.fp32_precision = "tf32" if enabled else "ieee"
     try:

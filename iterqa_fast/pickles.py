@@ -4,8 +4,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from . import rnn
-from .accelerate import report, trial
+from .nn import rnn
+from .nn.accelerate import report, trial
 
 
 def _new_of_its_own_class(kind: Any, *arguments: Any) -> Any:
@@ -13,7 +13,7 @@ def _new_of_its_own_class(kind: Any, *arguments: Any) -> Any:
     return kind.__new__(kind, *arguments)
 
 
-_MOVED: dict[str, dict[str, Any]] = {  # a former module of this package -> what pickles name in it
+_MOVED: dict[str, dict[str, Any]] = {  # a former module of `nn` -> what pickles name in it
     "lstm": {"LSTM": rnn.LSTM, "BiLSTM": rnn.BiLSTM},
     "bilstm": {"BiLSTM": rnn.BiLSTM},
     "gru": {"GRU": rnn.GRU, "BiGRU": rnn.BiGRU},
@@ -26,6 +26,6 @@ _MOVED: dict[str, dict[str, Any]] = {  # a former module of this package -> what
 
 def register_former_modules() -> None:
     for name, members in _MOVED.items():
-        module = ModuleType(f"{__package__}.{name}")
+        module = ModuleType(f"{__package__}.nn.{name}")
         vars(module).update(members)
         sys.modules[module.__name__] = module
