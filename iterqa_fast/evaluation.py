@@ -9,8 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 from iterqa_fast.data.examples import Example
-from iterqa_fast.data.folding import plain_letters
-from iterqa_fast.data.tokenizer import FOLDED, RULES, is_unspaced
+from iterqa_fast.data.tokenizer import is_unspaced
 from iterqa_fast.errors import InputError
 
 QUESTION_TYPES = ("what", "who", "how many", "when", "which", "how", "where", "why", "other")
@@ -26,13 +25,7 @@ _ALL_UNANSWERABLE = "All the questions are unanswerable, which only --v2 can sco
 
 def _scored_words(answer: str) -> list[str]:
     """The words that count: lower case, without ASCII punctuation and English articles."""
-    answer = RULES[FOLDED].pattern.sub(_plain_word, answer)
     return _ARTICLE.sub(" ", answer.lower().translate(_WITHOUT_PUNCTUATION)).split()
-
-
-def _plain_word(token: re.Match[str]) -> str:
-    """A word from a PDF equals the same word as typed. Marks stay as SQuAD's scorer has them."""
-    return plain_letters(token[0]) if token[0][0].isalpha() else token[0]
 
 
 def _overlap_f1(predicted: list[str], gold: list[str]) -> float:
