@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from iterqa_fast import models, ops
+from iterqa_fast import ops
 from iterqa_fast.answering import Reader
 from iterqa_fast.answering.decoding import NO_ANSWER, Answer, find_answers, sorted_batches
 from iterqa_fast.data import Corpus, Example, Tokens, tokenize
 from iterqa_fast.data.batches import AnyBatch
 from iterqa_fast.data.vectors import NO_ANSWER_WORD
+from iterqa_fast.models.blueprints import Blueprint
 from iterqa_fast.runs.config import settings_of
 from iterqa_fast.training.inputs import cut_for_training
 
@@ -112,7 +113,7 @@ def attention_shifts(model: Any, corpus: Corpus) -> dict[str, list[Shift]]:
     }
 
 
-def initial_gradient_norms(reader: Reader, corpus: Corpus) -> list[float]:
+def initial_gradient_norms(reader: Reader, blueprint: Blueprint, corpus: Corpus) -> list[float]:
     """The gradient's norm on random batches, at the initial weights that the run's seed gives."""
     config = reader.config
     settings = settings_of(config)
@@ -124,7 +125,7 @@ def initial_gradient_norms(reader: Reader, corpus: Corpus) -> list[float]:
     norms = []
     with torch.random.fork_rng(range(torch.cuda.device_count())), torch.enable_grad():
         torch.manual_seed(settings.seed)
-        model = models.build(config["model"], reader.vectors.matrix, **config["options"])
+        model = blueprint.build(reader.vectors.matrix, config["options"])
         model.to(reader.device).train()
         for indices in torch.randint(len(corpus), (int(count), size)):
             batch = corpus.batch(indices)

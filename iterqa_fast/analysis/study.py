@@ -12,9 +12,10 @@ from iterqa_fast.analysis import charts, measures, strips
 from iterqa_fast.analysis.measures import Reading, Shift
 from iterqa_fast.analysis.page import Page
 from iterqa_fast.analysis.style import drawing, label
-from iterqa_fast.answering import Reader, load
+from iterqa_fast.answering import Reader
 from iterqa_fast.answering.decoding import check_tokens, predict
 from iterqa_fast.answering.encoding import encode
+from iterqa_fast.answering.reader import open_reader
 from iterqa_fast.console import Terminal
 from iterqa_fast.data import Corpus, Example, read_examples, tokenize
 from iterqa_fast.data.files import FilePath
@@ -22,8 +23,8 @@ from iterqa_fast.errors import InputError
 from iterqa_fast.evaluation import evaluate
 from iterqa_fast.runs.config import settings_of
 from iterqa_fast.runs.folder import RunFolder
-from iterqa_fast.runs.layout import ENSEMBLE
 from iterqa_fast.runs.metrics import read_metrics
+from iterqa_fast.runs.rebuilding import Blueprints, Models, find_blueprints
 
 _SHIFT_ROWS = 10
 _QUOTED_CHARACTERS = 5000
@@ -46,6 +47,7 @@ def analyze(
     file: FilePath,
     out_dir: FilePath,
     *,
+    model: Models = None,
     example_id: str | None = None,
     device: str | torch.device | None = None,
 ) -> Path:
@@ -55,12 +57,12 @@ def analyze(
         runs: one run folder, or several to compare.
         file: questions, in any form that training reads. Scores need their answers.
         out_dir: a folder, made if need be. An earlier analysis in it is replaced.
+        model: the class of each run of your own model, as for `load`.
         example_id: the question whose passage is drawn. The default is the first with an answer.
         device: as for `load`.
     """
     folders = _named([runs] if isinstance(runs, str | os.PathLike) else list(runs))
-    for folder in folders.values():
-        folder.read_config()
+    blueprints = find_blueprints(folders.values(), model)
     terminal = Terminal(stderr=True)
     examples, notices = read_examples(file)
     for notice in notices:
@@ -71,10 +73,10 @@ def analyze(
     findings = {}
     for name, folder in folders.items():
         terminal.say(f"Analysing {name} (questions: {len(examples):,}).")
-        reader = load(folder.path, device=device)
+        reader = open_reader(folder, blueprints, device)
         corpus = encode(examples, reader.vectors).to(reader.device)
         check_tokens(corpus)
-        findings[name] = _measure(reader, folder, corpus, index)
+        findings[name] = _measure(reader, folder, blueprints, corpus, index)
 
     page.add("h1", f"Analysis of {Path(file).name}")
     for notice in notices:
@@ -115,22 +117,29 @@ def _chosen_example(examples: list[Example], example_id: str | None, file: FileP
     raise InputError(f"{file} {missing}.")
 
 
-def _measure(reader: Reader, folder: RunFolder, corpus: Corpus, index: int) -> _Findings:
+def _measure(
+    reader: Reader, folder: RunFolder, blueprints: Blueprints, corpus: Corpus, index: int
+) -> _Findings:
     config, model = reader.config, reader.model
     rules: dict[str, Any] = {
         "max_answer_tokens": reader.max_answer_tokens,
         "threshold": reader.no_answer_threshold,
     }
     labelled = any(example.answers for example in corpus.examples)
-    is_ensemble = config["model"] == ENSEMBLE
-    has_rounds = not is_ensemble and config["options"].get("rounds", 1) > 1
+    reading = measures.read_example(model, corpus, index, **rules)
+    has_rounds = len(reading.attention) > 1 and all(
+        n.startswith("round") for n in reading.attention
+    )
+    blueprint = blueprints.get(config["model"])  # An ensemble has none.
     return _Findings(
         config=config,
         log=read_metrics(folder),
         scores=evaluate(corpus.examples, predict(model, corpus, **rules)) if labelled else {},
-        reading=measures.read_example(model, corpus, index, **rules),
+        reading=reading,
         shifts=measures.attention_shifts(model, corpus) if has_rounds else {},
-        gradient_norms=[] if is_ensemble else measures.initial_gradient_norms(reader, corpus),
+        gradient_norms=measures.initial_gradient_norms(reader, blueprint, corpus)
+        if blueprint
+        else [],
     )
 
 

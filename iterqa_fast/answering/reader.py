@@ -2,13 +2,12 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from iterqa_fast import models
 from iterqa_fast.answering import decoding
 from iterqa_fast.answering.decoding import MAX_ANSWER_TOKENS, NEVER_ABSTAIN
 from iterqa_fast.answering.device import pick_device
@@ -19,11 +18,9 @@ from iterqa_fast.answering.search import PASSAGES_READ, DocumentAnswer, search_p
 from iterqa_fast.answering.spans import NO_ANSWER, Answer
 from iterqa_fast.data import Corpus, Example, WordVectors
 from iterqa_fast.errors import InputError
-from iterqa_fast.models.ensemble import Ensemble
-from iterqa_fast.models.reader import reads_spellings
 from iterqa_fast.nn.accelerate.quantize import quantize as quantize_layers
 from iterqa_fast.runs.folder import RunFolder
-from iterqa_fast.runs.layout import CONFIG, ENSEMBLE, TRAINER_PREFIX
+from iterqa_fast.runs.rebuilding import Blueprints, Models, find_blueprints, load_weights, rebuild
 
 __all__ = ["Answer", "Reader", "load"]
 
@@ -205,49 +202,47 @@ class Reader:
 def load(
     run: str | os.PathLike[str],
     *,
+    model: Models = None,
     device: str | torch.device | None = None,
     weights: str = "best",
     quantize: bool = False,
 ) -> Reader:
-    """Opens a run folder. No pickle is read, so the folder cannot run code.
+    """Opens a run folder. No pickle is read and no name in it imported, so it cannot run code.
 
     Args:
         run: a folder that `iterqa train` or `iterqa ensemble` wrote.
+        model: for a run of your own model, its class or "module:Class". An ensemble takes a list.
         device: "cpu", "cuda" or "cuda:N". The default is the GPU, if there is one.
         weights: "best" (the latest, if no epoch has been scored) or "latest".
         quantize: run the LSTMs in int8, which is faster and needs the CPU.
     """
     folder = RunFolder(run)
+    blueprints = find_blueprints([folder], model)
+    return open_reader(folder, blueprints, device, weights=weights, quantize=quantize)
+
+
+def open_reader(
+    folder: RunFolder,
+    blueprints: Blueprints,
+    device: str | torch.device | None,
+    *,
+    weights: str = "best",
+    quantize: bool = False,
+) -> Reader:
+    """`load`, for a caller that has found the run's classes."""
     config = folder.read_config()
     target = pick_device("cpu" if quantize and device is None else device)
     if quantize and target.type != "cpu":
         raise InputError(f"A quantised reader runs on the CPU, got device {target}. Leave one out.")
     file = folder.weights_file(weights)
     vectors = folder.read_vectors()
-    # Initialising the weights that are about to be replaced must not use up the caller's seed.
-    with folder.reading(CONFIG), torch.random.fork_rng(devices=[]):
-        model = _build(config, vectors.matrix).float()  # whatever torch's default dtype is
-    tensors = folder.read_tensors(file)
-    try:
-        model.load_state_dict(
-            {k: t for k, t in tensors.items() if not k.startswith(TRAINER_PREFIX)}
-        )
-    except RuntimeError as error:
-        raise InputError(
-            f"{folder.path / file} does not fit the model in {CONFIG}. "
-            "Restore both files from the same run."
-        ) from error
+    model = rebuild(folder, config, blueprints, vectors.matrix)
+    load_weights(model, folder.read_tensors(file), folder.path / file)
     if quantize:
         quantize_layers(model)
-    vectors = dataclasses.replace(vectors, spelt=reads_spellings(model))
+    vectors = dataclasses.replace(vectors, spelt=bool(model.reads_spellings))
     reader = Reader(model, vectors, config, target)
     if vectors.no_answer:
         stored = {**config, **folder.read_record(file)}
         reader.no_answer_threshold = stored.get("no_answer_threshold", 0.0)
     return reader
-
-
-def _build(config: Mapping[str, Any], matrix: Tensor) -> nn.Module:
-    if config["model"] == ENSEMBLE:
-        return Ensemble([_build(member, matrix) for member in config["members"]])
-    return models.build(config["model"], matrix, **config["options"])

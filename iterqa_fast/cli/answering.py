@@ -11,7 +11,7 @@ from iterqa_fast.answering import Answer, load
 from iterqa_fast.answering.asking import print_answers, read_documents, read_passage
 from iterqa_fast.answering.export import export as export_run
 from iterqa_fast.answering.predictions import score_predictions, write_predictions
-from iterqa_fast.cli.options import Device
+from iterqa_fast.cli.options import Classes, Device
 from iterqa_fast.console import Terminal
 from iterqa_fast.data.documents import find_documents
 from iterqa_fast.errors import InputError
@@ -47,13 +47,14 @@ def predict(
     decoding: Annotated[str, typer.Option(help="joint, or separate start and end.")] = "joint",
     max_answer_tokens: AnswerTokens = None,
     abstain: Abstain = True,
+    model: Classes = None,
     weights: Weights = "best",
     device: Device = None,
     quantize: Quantize = False,
 ) -> None:
     """Answer every question in a file, from its passage or from many documents."""
     paths = _document_paths(documents, more_documents)
-    reader = load(run, device=device, weights=weights, quantize=quantize)
+    reader = load(run, model=model, device=device, weights=weights, quantize=quantize)
     write_predictions(
         reader,
         run,
@@ -90,6 +91,7 @@ def ask(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
     max_answer_tokens: AnswerTokens = None,
     abstain: Abstain = True,
+    model: Classes = None,
     weights: Weights = "best",
     device: Device = None,
     quantize: Quantize = False,
@@ -99,7 +101,7 @@ def ask(
     if (context is None) == (documents is None):
         raise InputError("Expected either --context TEXT or --documents PATH..., and not both.")
     files = find_documents(paths)
-    reader = load(run, device=device, weights=weights, quantize=quantize)
+    reader = load(run, model=model, device=device, weights=weights, quantize=quantize)
     rules: dict[str, Any] = {"max_answer_tokens": max_answer_tokens, "abstain": abstain}
     answers: Sequence[Answer]
     if context is None:
@@ -123,9 +125,10 @@ def _document_paths(documents: list[str] | None, more: list[str] | None) -> list
 def export(
     run: Run,
     out: Annotated[Path, typer.Option(help="The folder for model.onnx and its companions.")],
+    model: Classes = None,
     weights: Weights = "best",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an export.")] = False,
 ) -> None:
     """Write a run as an ONNX model that answers without this package."""
-    folder = export_run(run, out, weights=weights, overwrite=overwrite)
+    folder = export_run(run, out, model=model, weights=weights, overwrite=overwrite)
     Terminal().say(f"Wrote {folder / 'model.onnx'}. {folder / 'answer.py'} shows how to run it.")

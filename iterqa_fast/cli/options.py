@@ -14,3 +14,9 @@ def running(text: str, *names: str, **details: Any) -> Any:
 
 
 Device = Annotated[str | None, running("cpu, cuda or cuda:N. Default: the GPU, if there is one.")]
+Classes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--model", metavar="MODULE:CLASS", help="The class of a run of your own model. Repeatable."
+    ),
+]

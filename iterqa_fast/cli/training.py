@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from iterqa_fast.cli.options import Device, option_in, running
+from iterqa_fast.cli.options import Classes, Device, option_in, running
 from iterqa_fast.console import Terminal
 from iterqa_fast.errors import InputError
 from iterqa_fast.runs import settings
@@ -47,7 +47,7 @@ def train(
         str | None,
         _model(
             "iterative (default), iterative-plus, iterative-max, single-attention, baseline, "
-            "match-lstm, bidaf."
+            "match-lstm, bidaf, or MODULE:CLASS for your own."
         ),
     ] = None,
     parent: Annotated[
@@ -108,17 +108,21 @@ def ensemble(
     runs: Annotated[list[Path], typer.Argument(help="Two or more runs trained with --holdout.")],
     out: Annotated[Path, typer.Option(help="The run folder to write.")],
     dev: Annotated[str | None, _data("Questions to score. Default: the first run's.")] = None,
+    model: Classes = None,
     overwrite: Overwrite = False,
     device: Device = None,
 ) -> None:
     """Join trained runs into one, weighted on the articles that they held out."""
-    build_ensemble(runs, out, dev=dev, device=device, overwrite=overwrite, command=_command())
+    build_ensemble(
+        runs, out, classes=model, dev=dev, device=device, overwrite=overwrite, command=_command()
+    )
 
 
 def analyze(
     paths: Annotated[list[str], typer.Argument(metavar="RUN... FILE", help="Runs and questions.")],
     out: Annotated[Path, typer.Option(help="The folder for the pictures and their page.")],
     example: Annotated[str | None, typer.Option(help="The id of the question to draw.")] = None,
+    model: Classes = None,
     device: Device = None,
 ) -> None:
     """Draw both papers' analyses of one or more runs."""
@@ -127,7 +131,7 @@ def analyze(
         raise InputError("Expected one or more run folders, then a file of questions.")
     from iterqa_fast import analysis  # here, because it loads matplotlib
 
-    page = analysis.analyze(runs, file, out, example_id=example, device=device)
+    page = analysis.analyze(runs, file, out, model=model, example_id=example, device=device)
     Terminal().say(f"Wrote {page}")
 
 

@@ -17,8 +17,14 @@ class Ensemble(nn.Module):
 
     def __init__(self, members: Sequence[nn.Module]) -> None:
         super().__init__()
-        self.members = nn.ModuleList(members).requires_grad_(False)
+        self.members = nn.ModuleList(members)
+        for parameter in self.members.parameters():
+            parameter.requires_grad = False  # which, unlike the method, a lazy layer allows
         self.weights = nn.Parameter(torch.full((2, len(members)), 1 / len(members)))
+
+    @property
+    def reads_spellings(self) -> bool:
+        return any(member.reads_spellings for member in self.members)
 
     def forward(
         self,

@@ -43,6 +43,11 @@ class SpanModel(nn.Module):
         vectors = nn.functional.pad(word_vectors.detach().float(), (0, 0, 0, 1))
         self.register_buffer("vectors", vectors, persistent=False)
 
+    @property
+    def reads_spellings(self) -> bool:
+        """Whether the model needs its tokens as they were written."""
+        return self.config.reads_spellings
+
     def read(self, p: Tensor, q: Tensor, at_p: Ragged, at_q: Ragged, maps: Maps) -> Tensor:
         """The passages' and the questions' rows -> start and end logits [Rp, 2]."""
         raise NotImplementedError
@@ -150,11 +155,6 @@ class SpanModel(nn.Module):
         if rows is None and ids.is_cuda and tokens >= 0:  # they came from the host: no spare rows
             rows = tokens
         return Texts(ids, lengths, rows)
-
-
-def reads_spellings(model: nn.Module) -> bool:
-    """Whether `model`, or any member of it, needs its tokens as they were written."""
-    return any(m.config.reads_spellings for m in model.modules() if isinstance(m, SpanModel))
 
 
 def _checked_spellings(text: str, spellings: Tensor | None, ids: Tensor) -> Tensor:

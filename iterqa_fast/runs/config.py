@@ -9,6 +9,7 @@ from typing import Any
 from iterqa_fast import models
 from iterqa_fast.data import WordVectors
 from iterqa_fast.data.tokenizer import FORMAT_1, RULES
+from iterqa_fast.models.blueprints import is_class_name
 from iterqa_fast.runs.layout import ENSEMBLE
 from iterqa_fast.runs.settings import Settings
 
@@ -41,8 +42,9 @@ def from_stored(stored: Mapping[str, Any]) -> Config:
             raise ValueError(f"{name} must be {expected}, got {config[name]!r:.60}")
     _require_known("tokenizer", [config["tokenizer"]], RULES)
     if config["model"] != ENSEMBLE:
-        _require_known("model", [config["model"]], models.NAMES)
-        _require_known("option", config["options"], models.default_options(config["model"]))
+        if not is_class_name(config["model"]):
+            _require_known("model", [config["model"]], models.NAMES)
+            _require_known("option", config["options"], models.default_options(config["model"]))
         names = [field.name for field in dataclasses.fields(Settings)]
         _require_known("setting", config.get("settings", {}), names)
         settings_of(config)

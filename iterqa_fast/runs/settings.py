@@ -32,7 +32,7 @@ _MOST_DOTS_A_LINE = 100
 
 @dataclass(frozen=True)
 class Settings:
-    """A run's hyperparameters; docs/training.md explains each. `options` go to `models.build`."""
+    """A run's hyperparameters; docs/training.md explains each. `options` go to the model."""
 
     model: str
     options: Mapping[str, Any] = field(default_factory=dict)

@@ -11,6 +11,7 @@ import torch
 
 from iterqa_fast.answering import Reader
 from iterqa_fast.data.files import FilePath
+from iterqa_fast.models.blueprints import Model
 from iterqa_fast.runs.settings import merge_changes, read_config
 from iterqa_fast.training.inputs import Sources
 from iterqa_fast.training.job import Job, run_job
@@ -19,7 +20,7 @@ from iterqa_fast.training.trainer import Controls
 
 
 def train(
-    model: str | None = None,
+    model: Model | None = None,
     *,
     train: FilePath | None = None,
     dev: FilePath | None = None,
@@ -34,6 +35,7 @@ def train(
 ) -> Reader | None:
     """Trains a run in the folder `out`, and returns its reader.
 
+    `model` is a built-in model's name, or a class of your own, as docs/own-model.md describes it.
     Every flag of `iterqa train` is a keyword here, with underscores for its hyphens. `--from` is
     `from_run`, and `--option` is `options`, a dict. Ctrl-C saves a checkpoint before it raises
     `KeyboardInterrupt`. Under torchrun, only the first rank gets a reader, and the others None.
@@ -68,7 +70,11 @@ def train(
 
 
 def _plain(value: Any) -> Any:
-    """A device by its name, and numpy's numbers, as a sweep has them, as Python's."""
+    """`value` as a run records it: a device's name, Python's numbers for numpy's, and lists."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
     if isinstance(value, torch.device):
         return str(value)
     return value.item() if isinstance(value, np.generic) else value

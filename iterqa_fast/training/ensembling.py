@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from iterqa_fast.answering.decoding import sorted_batches
 from iterqa_fast.answering.device import pick_device
-from iterqa_fast.answering.reader import Reader, load
+from iterqa_fast.answering.reader import Reader, open_reader
 from iterqa_fast.console import Terminal
 from iterqa_fast.data import Corpus, Example, WordVectors, read_examples
 from iterqa_fast.data.tokenizer import FOLDED
@@ -21,6 +21,7 @@ from iterqa_fast.models.ensemble import Ensemble
 from iterqa_fast.runs import outputs
 from iterqa_fast.runs.folder import RunFolder
 from iterqa_fast.runs.layout import BEST, CONFIG, ENSEMBLE, FORMAT_VERSION, HOLDOUT
+from iterqa_fast.runs.rebuilding import Models, find_blueprints
 from iterqa_fast.runs.record import Record
 from iterqa_fast.runs.summary import write_summary
 from iterqa_fast.training.inputs import Sources, read_dev
@@ -37,6 +38,7 @@ def build_ensemble(
     runs: Sequence[Path],
     out: Path,
     *,
+    classes: Models = None,
     dev: str | None = None,
     device: str | None = None,
     overwrite: bool = False,
@@ -51,7 +53,8 @@ def build_ensemble(
     _check_paths(sources, folder)
     with folder.locked():
         outputs.check_new_run(folder.path, [*runs, *filter(None, [dev])], overwrite=overwrite)
-        members = [load(run, device=ranks.device) for run in runs]
+        blueprints = find_blueprints(sources, classes)
+        members = [open_reader(source, blueprints, ranks.device) for source in sources]
         _check_members(sources, members)
         spelt = any(member.vectors.spelt for member in members)
         vectors = dataclasses.replace(members[0].vectors, spelt=spelt)

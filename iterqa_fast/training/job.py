@@ -4,28 +4,31 @@ import dataclasses
 import shlex
 import tempfile
 from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from iterqa_fast import models
 from iterqa_fast.answering import Reader
-from iterqa_fast.answering.reader import load
+from iterqa_fast.answering.reader import open_reader
 from iterqa_fast.console import Terminal
 from iterqa_fast.data import Corpus, WordVectors
 from iterqa_fast.data.files import locate
 from iterqa_fast.errors import InputError
+from iterqa_fast.models.adapter import Adapter
+from iterqa_fast.models.blueprints import OptionError, is_class_name
 from iterqa_fast.models.reader import SpanModel
 from iterqa_fast.runs import outputs
 from iterqa_fast.runs.config import Config, describe_settings
 from iterqa_fast.runs.folder import RunFolder
 from iterqa_fast.runs.layout import BEST, CONFIG, ENSEMBLE, LATEST, VECTORS
 from iterqa_fast.runs.metrics import board_writer
+from iterqa_fast.runs.rebuilding import unfit_options
 from iterqa_fast.runs.settings import Settings
 from iterqa_fast.runs.summary import write_summary
+from iterqa_fast.training.fine_tuning import inherit_weights
 from iterqa_fast.training.fingerprints import fingerprints, require_same_data
 from iterqa_fast.training.inputs import Inputs, Sources, read_inputs
 from iterqa_fast.training.plan import Plan, new_plan, read_plan_vectors, resumed_plan
@@ -37,13 +40,15 @@ from iterqa_fast.training.trainer import Controls, Trainer
 from iterqa_fast.writing import is_private
 
 _DEMO_ANSWERS = 3
+_QUESTIONS_TRIED = 3
 
 
 @dataclass(frozen=True)
 class Job:
     """What the user asked for.
 
-    `changes` apply to the preset, as in `Settings.changed`. `parent` is a run to fine-tune.
+    `changes` apply to the preset, as in `Settings.changed`, but their model may be a class.
+    `parent` is a run to fine-tune.
     """
 
     out: Path | None
@@ -70,13 +75,16 @@ def run_job(job: Job) -> Reader | None:
         if ranks.writes:
             stack.enter_context(folder.locked())
             earlier = _earlier_config(job, folder)
-        trainer = _prepare(job, folder, ranks.gather(earlier)[0], ranks, terminal)
+        earlier = ranks.gather(earlier)[0]
+        plan = _plan(job, folder, earlier, ranks, terminal)
+        trainer = _prepare(job, plan, folder, earlier, ranks, terminal)
         process = describe_process(job.command, ranks)
         _announce(trainer, process, terminal)
         signal = trainer.run(process)
         reader = None
         if ranks.writes:
-            reader = None if signal else load(folder.path, device=ranks.device)
+            blueprints = {plan.blueprint.name: plan.blueprint}
+            reader = None if signal else open_reader(folder, blueprints, ranks.device)
             _conclude(job, trainer, reader, terminal)
         if signal:
             raise Stopped(signal)
@@ -103,36 +111,45 @@ def _earlier_config(job: Job, folder: RunFolder) -> Config | None:
     return config
 
 
-def _prepare(
+def _plan(
     job: Job, folder: RunFolder, earlier: Config | None, ranks: Ranks, terminal: Terminal
+) -> Plan:
+    if earlier is None:
+        return new_plan(job.sources, job.changes, job.parent)
+    plan = resumed_plan(folder, earlier, job.sources, job.changes, job.parent)
+    with folder.reading(CONFIG):
+        _check_resumable(earlier, plan.settings, ranks, terminal)
+    return plan
+
+
+def _prepare(
+    job: Job,
+    plan: Plan,
+    folder: RunFolder,
+    earlier: Config | None,
+    ranks: Ranks,
+    terminal: Terminal,
 ) -> Trainer:
     """Checks everything that can be checked before it changes the folder."""
     if job.controls.tensorboard:
         board_writer()
-    if earlier is None:
-        plan = new_plan(job.sources, job.changes, job.parent)
-    else:
-        with folder.reading(CONFIG):
-            plan = resumed_plan(earlier, job.sources, job.changes, job.parent)
-            _check_resumable(earlier, plan.settings, ranks, terminal)
     vectors = folder.read_vectors() if earlier and folder.has(VECTORS) else None
     if vectors is None or job.sources.vectors:
         vectors = read_plan_vectors(plan, terminal, vectors)
     settings = plan.settings
-    model = _build(settings, vectors, folder if earlier else None)
-    vectors = dataclasses.replace(vectors, spelt=model.config.reads_spellings)
+    model = _build(plan, vectors, folder if earlier else None)
+    vectors = dataclasses.replace(vectors, spelt=model.reads_spellings)
     inputs = read_inputs(plan.sources, vectors, settings, plan.format_version, terminal)
-    if model.config.tuned_words:  # A parent's or a checkpoint's weights bring their own choice.
-        model.choose_tuned_words(inputs.train.question_word_counts())
+    _set_up(model, inputs.train, ranks.device)
     if plan.parent and not ranks.gather(earlier and folder.has(LATEST))[0]:
-        model.load_state_dict(load(plan.parent, device="cpu").model.state_dict())
-    model.to(ranks.device)
+        inherit_weights(model, vectors, RunFolder(plan.parent))
 
-    config = _config(model, plan, inputs, ranks)
+    config = _config(plan, inputs, ranks)
     if earlier is not None:
         require_same_data(earlier.get("fingerprints", {}), inputs, folder, terminal)
         config |= {key: earlier[key] for key in ("options", "fingerprints", "max_answer_tokens")}
-    take_step = step_class(ranks, graphs=job.controls.graphs)(model, inputs.train, settings, ranks)
+    kind = step_class(model, inputs.train, ranks.device, graphs=job.controls.graphs)
+    take_step = kind(model, inputs.train, settings, ranks)
     longest = config["max_answer_tokens"]
     trainer = Trainer(model, take_step, inputs.scored, longest, folder, job.controls, terminal)
     if earlier is not None:
@@ -160,20 +177,32 @@ def _check_resumable(earlier: Config, settings: Settings, ranks: Ranks, terminal
         terminal.say(f"The learning rate now falls to zero at the end of epoch {settings.epochs}.")
 
 
-def _build(settings: Settings, vectors: WordVectors, resumed: RunFolder | None) -> SpanModel:
+def _build(plan: Plan, vectors: WordVectors, resumed: RunFolder | None) -> SpanModel | Adapter:
     """A new model. If its options are wrong, so is the config of `resumed`, or else a flag."""
-    torch.manual_seed(settings.seed)
+    torch.manual_seed(plan.settings.seed)
     try:
-        with resumed.reading(CONFIG) if resumed else nullcontext():
-            return models.build(settings.model, vectors.matrix, **settings.options)
-    except (ValueError, TypeError) as error:
-        raise InputError(str(error)) from error
+        return plan.blueprint.build(vectors.matrix, plan.settings.options)
+    except OptionError as error:
+        if resumed:
+            raise unfit_options(resumed, error) from error
+        raise
 
 
-def _config(model: SpanModel, plan: Plan, inputs: Inputs, ranks: Ranks) -> Config:
+def _set_up(model: SpanModel | Adapter, train: Corpus, device: torch.device) -> None:
+    """Moves a new model to its device, and shows it the data before any weights are loaded."""
+    model.to(device)
+    if isinstance(model, Adapter):
+        batch = train.batch(range(min(len(train), _QUESTIONS_TRIED)))
+        model.try_out([x.to(device) for x in batch.inputs])
+    elif model.config.tuned_words:  # A parent's or a checkpoint's weights bring their own choice.
+        model.choose_tuned_words(train.question_word_counts())
+
+
+def _config(plan: Plan, inputs: Inputs, ranks: Ranks) -> Config:
+    options = plan.blueprint.all_options(plan.settings.options)
     return {
         "format_version": plan.format_version,
-        **describe_settings(plan.settings.changed({"options": dataclasses.asdict(model.config)})),
+        **describe_settings(dataclasses.replace(plan.settings, options=options)),
         "tokenizer": plan.tokenizer,
         "max_answer_tokens": inputs.max_answer_tokens(),
         "from": plan.parent,
@@ -221,7 +250,7 @@ def _conclude(job: Job, trainer: Trainer, reader: Reader | None, terminal: Termi
     elif trainer.record.scored_epochs < trainer.epochs:
         terminal.say(
             f"Stopped after step {trainer.record.step:,} and saved. "
-            f"Continue with: {_resume_command(job.out, job.controls, trainer.ranks)}"
+            f"Continue with: {_resume_command(job.out, trainer)}"
         )
     else:
         terminal.say(
@@ -229,12 +258,15 @@ def _conclude(job: Job, trainer: Trainer, reader: Reader | None, terminal: Termi
         )
 
 
-def _resume_command(out: Path, controls: Controls, ranks: Ranks) -> str:
-    program = "iterqa"
-    if ranks.count > 1:
-        program = f"torchrun --nproc-per-node {ranks.count} -m iterqa_fast"
-    device = ["--device", str(controls.device)] if controls.device else []
-    return f"{program} {shlex.join(['train', '--resume', *device, '--out', str(out)])}"
+def _resume_command(out: Path, trainer: Trainer) -> str:
+    program, flags = "iterqa", ["--resume"]
+    if trainer.ranks.count > 1:
+        program = f"torchrun --nproc-per-node {trainer.ranks.count} -m iterqa_fast"
+    if is_class_name(model := trainer.take_step.settings.model):
+        flags += ["--model", model]
+    if trainer.controls.device:
+        flags += ["--device", str(trainer.controls.device)]
+    return f"{program} {shlex.join(['train', *flags, '--out', str(out)])}"
 
 
 def _show_answers(reader: Reader, dev: Corpus, terminal: Terminal) -> None:

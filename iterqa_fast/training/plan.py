@@ -13,15 +13,16 @@ from iterqa_fast.data import WordVectors, download, load_vectors
 from iterqa_fast.data.demo import demo_task
 from iterqa_fast.data.tokenizer import FOLDED
 from iterqa_fast.errors import InputError
-from iterqa_fast.models import default_options
+from iterqa_fast.models.blueprints import Blueprint, Model, class_of, find, is_class_name
 from iterqa_fast.runs.config import Config, settings_of
 from iterqa_fast.runs.folder import RunFolder
-from iterqa_fast.runs.layout import ENSEMBLE, FORMAT_VERSION
+from iterqa_fast.runs.layout import CONFIG, ENSEMBLE, FORMAT_VERSION
+from iterqa_fast.runs.rebuilding import find_blueprints
 from iterqa_fast.runs.settings import Settings
 from iterqa_fast.training.inputs import Sources
 from iterqa_fast.training.presets import DEFAULT_MODEL, preset
 
-# The options that no weight depends on.
+# The options of the built-in models that no weight depends on.
 _FREE_OPTIONS = ("dropout", "dropout_per_text", "copied_encoders")
 
 # Vectors from one source agree on a word far better than this; from two, hardly at all.
@@ -33,6 +34,7 @@ _WORDS_COMPARED = 1000
 class Plan:
     """A run's settings and where its data is. `parent` is the run that it fine-tunes."""
 
+    blueprint: Blueprint
     settings: Settings
     sources: Sources
     parent: str | None = None
@@ -42,59 +44,83 @@ class Plan:
 
 def new_plan(sources: Sources, changes: Mapping[str, Any], parent: str | None) -> Plan:
     """The preset with `changes`. A fine-tuned run inherits its model, and `no_answer`."""
+    inherited: dict[str, Any] = {}
     if parent is None:
-        model, inherited = changes.get("model", DEFAULT_MODEL), {}
+        blueprint = find(changes.get("model", DEFAULT_MODEL))
     else:
-        inherited = _inherited(parent, changes)
-        model = inherited["model"]
-    no_answer = changes.get("no_answer", inherited.get("no_answer", False))
-    settings = preset(model, demo=sources.demo, fine_tuning=bool(parent), no_answer=bool(no_answer))
-    settings = settings.changed(inherited).changed(changes)
+        blueprint, inherited = _inherited(parent, changes)
+    no_answer = bool(changes.get("no_answer", inherited.get("no_answer", False)))
+    settings = preset(
+        blueprint.name, demo=sources.demo, fine_tuning=bool(parent), no_answer=no_answer
+    )
+    settings = settings.changed(inherited).changed({**changes, "model": blueprint.name})
     if settings.no_answer and not settings.holdout:
         raise InputError(
             "--no-answer chooses its threshold on the holdout, so --holdout must be above 0."
         )
-    return Plan(settings, sources, parent and _absolute(parent))
+    return Plan(blueprint, settings, sources, parent and _absolute(parent))
 
 
-def _inherited(parent: str, changes: Mapping[str, Any]) -> dict[str, Any]:
-    config = RunFolder(parent).read_config()
+def _inherited(parent: str, changes: Mapping[str, Any]) -> tuple[Blueprint, dict[str, Any]]:
+    folder = RunFolder(parent)
+    config = folder.read_config()
     if config["model"] == ENSEMBLE:
         raise InputError(f"{parent} is an ensemble. Fine-tune its members, and join them again.")
-    before = {"model": config["model"], **default_options(config["model"]), **config["options"]}
-    wanted = {"model": changes.get("model", config["model"]), **changes.get("options", {})}
-    for name, value in wanted.items():
-        if name not in _FREE_OPTIONS and value != before.get(name, value):
-            raise InputError(
-                f"{parent} has {name} {before[name]!r}, and its weights do not fit {value!r}. "
-                "Leave that setting out, or train without --from."
-            )
-    return {name: config[name] for name in ("model", "options", "no_answer")}
+    blueprint = _blueprint_to_continue(folder, config, changes.get("model"))
+    # Whether a user's class and options fit is known only once the weights are loaded.
+    if not (blueprint.own_class and is_class_name(config["model"])):
+        before = {"model": config["model"], **blueprint.all_options(config["options"])}
+        for name, value in {"model": blueprint.name, **changes.get("options", {})}.items():
+            if name not in _FREE_OPTIONS and value != before.get(name, value):
+                raise InputError(
+                    f"{parent} has {name} {before[name]!r}, and its weights do not fit {value!r}. "
+                    "Leave that setting out, or train without --from."
+                )
+    return blueprint, {name: config[name] for name in ("options", "no_answer")}
+
+
+def _blueprint_to_continue(folder: RunFolder, config: Config, named: Model | None) -> Blueprint:
+    return find_blueprints([folder], None)[config["model"]] if named is None else find(named)
 
 
 def resumed_plan(
-    config: Config, sources: Sources, changes: Mapping[str, Any], parent: str | None
+    folder: RunFolder,
+    config: Config,
+    sources: Sources,
+    changes: Mapping[str, Any],
+    parent: str | None,
 ) -> Plan:
     """The plan that `config` records. Only the epochs and the places of its files may change."""
+    blueprint = _blueprint_to_continue(folder, config, changes.get("model"))
     before = settings_of(config)
-    after = before.changed(changes)
-    old, new = ({**dataclasses.asdict(s), "options": None, **s.options} for s in (before, after))
-    for name, value in new.items():
-        if name != "epochs" and value != old.get(name):
-            raise InputError(
-                f"The run has {name} {old.get(name)!r}, which --resume cannot change to {value!r}. "
-                "Leave that setting out, or start another run."
-            )
+    after = before.changed({**changes, "model": blueprint.name})
+    free = {"epochs": None, "options": None}
+    if class_of(before.model) == class_of(after.model):
+        free["model"] = None
+    _require_unchanged(dataclasses.asdict(before) | free, dataclasses.asdict(after) | free)
+    _require_unchanged(before.options, after.options)
     if parent and not config["from"]:
         raise InputError("The run did not begin --from another. Leave out --from, or --resume.")
     named = {name: value for name, value in dataclasses.asdict(sources).items() if value}
+    with folder.reading(CONFIG):
+        sources = Sources(**config["data"] | named)
     return Plan(
+        blueprint=blueprint,
         settings=after,
-        sources=Sources(**config["data"] | named),
+        sources=sources,
         parent=_absolute(parent) if parent else config["from"],
         format_version=config["format_version"],
         tokenizer=config["tokenizer"],
     )
+
+
+def _require_unchanged(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    for name, value in new.items():
+        if value != old.get(name):
+            raise InputError(
+                f"The run has {name} {old.get(name)!r}, which --resume cannot change to {value!r}. "
+                "Leave that setting out, or start another run."
+            )
 
 
 def _absolute(path: str) -> str:

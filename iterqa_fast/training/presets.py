@@ -3,7 +3,6 @@
 Sizes and dropout are the models' own defaults; a preset's `options` override them.
 """
 
-from iterqa_fast.errors import InputError
 from iterqa_fast.runs.settings import WHOLE_QUESTIONS, Settings
 
 DEFAULT_MODEL = "iterative"
@@ -68,6 +67,9 @@ PRESETS = {
     )
 }
 
+# For a user's class, of which nothing is known, the rate is a little more careful.
+_OWN = _PLUS.changed({"epochs": 4, "learning_rate": 0.002})
+
 # The demo task needs a few hundred steps, too few for the presets' slow decays.
 _DEMO_CHANGES = {
     "epochs": 1,
@@ -88,9 +90,9 @@ def preset(
     model: str, *, demo: bool = False, fine_tuning: bool = False, no_answer: bool = False
 ) -> Settings:
     """The default settings of `model`, for the kind of run that the switches describe."""
-    if not isinstance(model, str) or model not in PRESETS:
-        raise InputError(f"model must be one of {', '.join(PRESETS)}, got {model!r:.60}.")
-    settings = PRESETS[model].changed(_DEMO_CHANGES if demo else {})
+    settings = PRESETS.get(model) or _OWN.changed({"model": model})
+    if demo:
+        settings = settings.changed(_DEMO_CHANGES)
     if fine_tuning:
         settings = settings.changed(_FINE_TUNING_CHANGES)
     if fine_tuning and not demo:  # A user's file may have too few articles to spare one.

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from iterqa_fast.answering.device import pick_device
 
@@ -34,6 +34,14 @@ class Ranks:
         if self.count > 1:
             dist.all_gather_object(values, value, group=self.host_group)
         return values
+
+    def share_buffers(self, model: nn.Module) -> None:
+        """Gives every rank the first one's stored buffers, such as a batch norm's statistics."""
+        if self.count > 1:
+            stored = model.state_dict()
+            buffers = {name: x.cpu() for name, x in model.named_buffers() if name in stored}
+            for name, buffer in self.gather(buffers if self.writes else {})[0].items():
+                stored[name].copy_(buffer)
 
 
 class SharedGradients:

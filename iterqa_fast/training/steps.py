@@ -4,9 +4,12 @@ A step depends only on the weights, the optimiser's state and its own number, wh
 batch and its dropout masks. That is what lets a run resume bit for bit.
 """
 
+import copy
 import math
+import warnings
 import zlib
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -15,8 +18,10 @@ from torch import Tensor, nn
 from iterqa_fast import ops
 from iterqa_fast.data import Corpus
 from iterqa_fast.data.batches import AnyBatch
+from iterqa_fast.models.adapter import Adapter
 from iterqa_fast.ops._dispatch.precision import matmul_tf32
 from iterqa_fast.runs.settings import Settings
+from iterqa_fast.training.capturing import graph_obstacle
 from iterqa_fast.training.optimizer import Optimizer
 from iterqa_fast.training.ranks import Ranks, SharedGradients
 from iterqa_kernels.contract import IGNORED
@@ -54,9 +59,9 @@ class PlainStep:
         self.totals = torch.zeros(2, device=ranks.device)
         self._shared = SharedGradients(self.optimizer.parameters) if ranks.count > 1 else None
         self._epoch = -1
-        self._generator = torch.default_generator
+        self._generators = [torch.default_generator]
         if ranks.device.type == "cuda":
-            self._generator = torch.cuda.default_generators[ranks.device.index]
+            self._generators.append(torch.cuda.default_generators[ranks.device.index])
 
     def __call__(self, step: int) -> float:
         """Takes update number `step`, counted from 0, and returns its learning rate."""
@@ -68,13 +73,25 @@ class PlainStep:
         label = f"{self.settings.seed} {step} {self.ranks.rank}"
         with matmul_tf32(True) if self.settings.precision == "tf32" else nullcontext():
             self._prepare(position)
-            self._generator.manual_seed(zlib.crc32(label.encode()))
+            for generator in self._generators:
+                generator.manual_seed(zlib.crc32(label.encode()))
             self._execute(position)
         if self._shared is not None:
             self._shared.average(self._shares[position])
             self._update(self._shared.loss, self._shared.gradients)
         self.optimizer.average(step)
         return rate
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Steps that are taken inside leave no trace, not even in a batch norm's statistics."""
+        weights = copy.deepcopy(self.model.state_dict())
+        state = {name: tensor.clone() for name, tensor in self.optimizer.state().items()}
+        totals = self.totals.clone()
+        yield
+        self.model.load_state_dict(weights)
+        self.optimizer.restore(state)
+        self.totals.copy_(totals)
 
     def _plan_epoch(self, epoch: int) -> None:
         """Shuffles, and deals every batch out to the ranks: `_batches` is `[steps, B]`."""
@@ -134,10 +151,12 @@ class StaticStep(PlainStep):
         self._device_batches = torch.from_numpy(self._batches).to(self.ranks.device)
         self._cut_positions = range(0)
         present = self._batches.clip(min=0)
-        passages = _bucket(self.corpus.passage_lengths[present], self._widths[0], _PASSAGE_BUCKETS)
-        questions = _bucket(
-            self.corpus.question_lengths[present], self._widths[1], _QUESTION_BUCKETS
+        # A user's model computes on the padding too, so one graph serves all of its batches.
+        buckets = (
+            (1, 1) if isinstance(self.model, Adapter) else (_PASSAGE_BUCKETS, _QUESTION_BUCKETS)
         )
+        passages = _bucket(self.corpus.passage_lengths[present], self._widths[0], buckets[0])
+        questions = _bucket(self.corpus.question_lengths[present], self._widths[1], buckets[1])
         self.capacities: list[Capacity] = list(zip(passages, questions))
 
     def _prepare(self, position: int) -> None:
@@ -193,19 +212,26 @@ class GraphedStep(StaticStep):
 
     def _warm_up(self, capacity: Capacity) -> None:
         """Compiles and loads the kernels, which a capture cannot, and then undoes the updates."""
-        state = {name: tensor.clone() for name, tensor in self.optimizer.state().items()}
-        totals = self.totals.clone()
-        for _ in range(_WARMUP_STEPS):
-            self._learn(self._batch, capacity)
-        self.optimizer.restore(state)
-        self.totals.copy_(totals)
+        with self.undone():
+            for _ in range(_WARMUP_STEPS):
+                self._learn(self._batch, capacity)
 
 
-def step_class(ranks: Ranks, *, graphs: bool) -> type[PlainStep]:
-    """The fastest way to step here."""
-    if ranks.device.type != "cuda":
+def step_class(
+    model: nn.Module, corpus: Corpus, device: torch.device, *, graphs: bool
+) -> type[PlainStep]:
+    """The fastest way to step here. To a user's model, static shapes are only more padding."""
+    if device.type != "cuda":
         return PlainStep
-    return GraphedStep if graphs else StaticStep
+    if not isinstance(model, Adapter):
+        return GraphedStep if graphs else StaticStep
+    if not graphs:
+        return PlainStep
+    batch = corpus.batch([0, len(corpus) - 1])
+    if obstacle := graph_obstacle(model, [x.to(device) for x in batch.inputs]):
+        warnings.warn(f"{model.name} trains without CUDA graphs: {obstacle}.", stacklevel=2)
+        return PlainStep
+    return GraphedStep
 
 
 def _joined(batch: AnyBatch, steps: int) -> Tensor:

@@ -17,6 +17,7 @@ from iterqa_fast.errors import InputError
 from iterqa_fast.runs.folder import RunFolder
 from iterqa_fast.runs.layout import BEST, CONFIG, LATEST, TRAINER_PREFIX
 from iterqa_fast.runs.metrics import MetricsLog
+from iterqa_fast.runs.rebuilding import load_weights
 from iterqa_fast.runs.record import Record
 from iterqa_fast.runs.summary import write_summary
 from iterqa_fast.training.scoring import describe_scores, score
@@ -89,13 +90,13 @@ class Trainer:
         if saved is None:
             return
         record, tensors = saved
-        weights, state = self.model.state_dict(), self.optimizer.state()
+        load_weights(self.model, tensors, self.folder.path / LATEST)
+        state = self.optimizer.state()
         with self.folder.reading(LATEST):
-            for name, live in (weights | {TRAINER_PREFIX + k: t for k, t in state.items()}).items():
-                if tensors[name].shape != live.shape:
+            for name, live in state.items():
+                if tensors[TRAINER_PREFIX + name].shape != live.shape:
                     raise ValueError(f"{name} does not fit the model in {CONFIG}")
             self.record = Record(**record)
-        self.model.load_state_dict({name: tensors[name] for name in weights})
         self.optimizer.restore({name: tensors[TRAINER_PREFIX + name] for name in state})
         self.terminal.say(f"Resuming after step {self.record.step:,}.")
 
@@ -105,11 +106,8 @@ class Trainer:
         A back end that cannot run, or a batch that does not fit into memory, fails here.
         """
         if self.record.step < self.last_step:
-            state = {name: tensor.clone() for name, tensor in self.optimizer.state().items()}
-            with ops.record_backends() as self.backends:
+            with self.take_step.undone(), ops.record_backends() as self.backends:
                 self.take_step(self.record.step)
-            self.optimizer.restore(state)
-            self.take_step.totals.zero_()
         for corpus in self.scored.values():
             predict(self.model.eval(), corpus.select([0]).to(self.ranks.device))
         self.model.train()
@@ -222,6 +220,7 @@ class Trainer:
 
     def _score(self, kind: str, label: str) -> None:
         self._require_finite_weights()
+        self.ranks.share_buffers(self.model)
         with self.optimizer.averaged():
             scores, threshold = score(
                 self.model.eval(), self.scored, self.ranks, self.max_answer_tokens

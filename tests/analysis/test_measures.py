@@ -5,6 +5,7 @@ import torch
 import iterqa_fast as iq
 from iterqa_fast.analysis import measures
 from iterqa_fast.data import Corpus, Example, read_examples
+from iterqa_fast.models.blueprints import Blueprint
 from tests.commands import iterqa, metrics, write_rows
 from tests.data.samples import vectors_for
 
@@ -54,7 +55,8 @@ def test_gradient_norms_are_those_of_the_runs_first_step(files, tmp_path):
     iterqa("train", *one.flags, "--epochs", 2, "--seed", 5, "--out", tmp_path / "run")
     reader = iq.load(tmp_path / "run", device="cpu")
     state = torch.get_rng_state()
-    norms = measures.initial_gradient_norms(reader, Corpus.encode(examples, reader.vectors))
+    corpus = Corpus.encode(examples, reader.vectors)
+    norms = measures.initial_gradient_norms(reader, Blueprint("iterative"), corpus)
     assert torch.equal(torch.get_rng_state(), state)
     first_step = metrics(tmp_path / "run", "train")[0]
     assert first_step["step"] == 1

@@ -12,7 +12,6 @@ from iterqa_fast.answering.decoding import predict_with_margins
 from iterqa_fast.answering.export import graph
 from iterqa_fast.data import Corpus, read_examples
 from iterqa_fast.models.ensemble import Ensemble
-from iterqa_fast.models.reader import reads_spellings
 from iterqa_fast.runs.folder import RunFolder
 from iterqa_fast.runs.layout import BEST
 from iterqa_fast.runs.record import Record
@@ -61,7 +60,7 @@ def test_every_model_exports_with_free_sizes(name):
         torch.tensor([0, 9, 4, 1]),
     )
     names = [given.name for given in proto.graph.input]
-    assert names == [*graph.INPUTS, *(graph.SPELLINGS if reads_spellings(model) else ())]
+    assert names == [*graph.INPUTS, *(graph.SPELLINGS if model.reads_spellings else ())]
     feed = {name: tensor.numpy() for name, tensor in zip(names, inputs)}
     found = onnxruntime.InferenceSession(content).run(list(graph.OUTPUTS), feed)
     for logits, expected in zip(found, model(*inputs), strict=True):
@@ -87,6 +86,8 @@ def test_a_new_model_exports_its_gru_as_onnxs_own():
 
 def test_a_graph_that_fixed_a_size_is_caught():
     class Careless(torch.nn.Module):
+        reads_spellings = False
+
         def forward(self, ids, lengths, question_ids, question_lengths):
             logits = ids + (lengths + question_lengths + question_ids.sum(1))[:, None]
             return logits / int(ids.shape[1]), logits.float()

@@ -88,6 +88,9 @@ def test_analyze_takes_its_last_argument_as_the_questions(monkeypatch):
     monkeypatch.setattr("iterqa_fast.analysis.analyze", lambda *a, **k: calls.append((a, k)))
     iterqa("analyze", "a", "b", "dev.json", "--out", "pictures", "--example", "q1")
     assert calls == [
-        ((["a", "b"], "dev.json", Path("pictures")), {"example_id": "q1", "device": None})
+        (
+            (["a", "b"], "dev.json", Path("pictures")),
+            {"model": None, "example_id": "q1", "device": None},
+        )
     ]
     assert "then a file" in refusal("analyze", "a", "--out", "pictures")

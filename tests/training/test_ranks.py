@@ -1,5 +1,6 @@
 """Two real gloo ranks under torchrun, on the loopback interface."""
 
+import json
 import os
 import signal
 import socket
@@ -61,6 +62,17 @@ def test_two_ranks_equal_one_process_with_the_doubled_batch(files, tmp_path):
     assert output.count("Epoch 2/2 after") == 1
     assert read_json(run / "summary.json")["ranks"] == 2
     assert "2 rank(s)" in refusal("train", "--resume", "--out", run)
+
+
+@pytest.mark.slow
+def test_two_ranks_score_a_users_model_as_it_is_saved(files, tmp_path):
+    model = ["--model", "tests.training.stock_reader:Mine"]  # whose statistics differ among ranks
+    data = [f"--{name}={path}" for name, path in files._asdict().items()]
+    run, out = tmp_path / "two", tmp_path / "answers.json"
+    finish("train", *data, *model, "--device=cpu", "--batch-size=10", "--epochs=1", "--out", run)
+    iterqa("predict", run, files.dev, *model, "--device=cpu", "--out", out)
+    scores = json.loads(iterqa("evaluate", files.dev, out))
+    assert read_json(run / "summary.json")["f1"] == pytest.approx(scores["f1"])
 
 
 def test_a_signal_to_one_rank_stops_both_and_they_resume(files, tmp_path):

@@ -12,6 +12,7 @@ from iterqa_fast.answering.reader import Reader, load
 from iterqa_fast.data import tokenizer
 from iterqa_fast.errors import InputError
 from iterqa_fast.runs.outputs import Kind, check_output, write_output
+from iterqa_fast.runs.rebuilding import Models
 
 MODEL = "model.onnx"
 WORD_IDS = "word_ids.json"
@@ -37,7 +38,9 @@ def _is_of_an_export(path: Path) -> bool:
 _EXPORT = Kind("part of an earlier export", _is_of_an_export)
 
 
-def export(run: Path, out: Path, *, weights: str = "best", overwrite: bool = False) -> Path:
+def export(
+    run: Path, out: Path, *, model: Models = None, weights: str = "best", overwrite: bool = False
+) -> Path:
     """Writes the model of `run` and its companions into the folder `out`, and returns that."""
     sources = {Path(module).name: _standalone(module) for module in _MODULES}
     names = (RULES, MODEL, WORD_IDS, *sources)
@@ -48,7 +51,7 @@ def export(run: Path, out: Path, *, weights: str = "best", overwrite: bool = Fal
             f"{out} already holds {', '.join(taken)}. Pass --overwrite to replace that, or choose "
             "another --out."
         )
-    reader = load(run, device="cpu", weights=weights)
+    reader = load(run, model=model, device="cpu", weights=weights)
     # The rules come first, because they are what marks the other files as an export's own.
     contents = {
         RULES: (json.dumps(_rules(reader), indent=2) + "\n").encode(),

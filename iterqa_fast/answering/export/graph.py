@@ -1,6 +1,7 @@
 """A model as an ONNX graph with free batch size and lengths, checked against the model itself."""
 
 import io
+import textwrap
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from iterqa_fast.answering.export.layers import traceable
 from iterqa_fast.data import spell
 from iterqa_fast.errors import InputError
-from iterqa_fast.models.reader import reads_spellings
+from iterqa_fast.models.adapter import own_names
 from iterqa_fast.ops._dispatch.context import use_backend
 
 OPSET = 17
@@ -59,8 +60,23 @@ def to_onnx(model: nn.Module, words: int) -> bytes:
             f"The weights and word vectors take {size / 1e9:.1f} GB, and an ONNX file holds "
             f"{_MOST_BYTES / 1e9:.0f} GB. Train with fewer --vectors, such as the most frequent."
         )
-    content = _trace(model, words)
-    _check(onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]), model, words)
+    batches = [_example(model, *lengths, words) for lengths in _CHECKED]
+    with torch.no_grad():
+        logits = [torch.stack(model(*inputs.values())).numpy() for inputs in batches]
+    try:
+        content = _trace(model, words)
+        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        for inputs, expected in zip(batches, logits):
+            _check(session, inputs, expected)
+    except Exception as error:  # The exporter's and the runtime's errors share no other class.
+        if not (names := own_names(model)):
+            error.add_note("Nothing was written. This is a fault of iterqa_fast.")
+            raise
+        raise InputError(
+            f"Torch cannot export {' or '.join(names)} for texts of any length, so nothing was "
+            "written. A trace freezes every loop over tokens, and every branch on a value. "
+            f"The cause: {textwrap.shorten(str(error), 300)}"
+        ) from error
     return content
 
 
@@ -100,17 +116,13 @@ def _transposes() -> Iterator[None]:
         torch.onnx.unregister_custom_op_symbolic("aten::mT", OPSET)
 
 
-@torch.no_grad()
-def _check(session: Any, model: nn.Module, words: int) -> None:
-    for lengths in _CHECKED:
-        inputs = _example(model, *lengths, words)
-        found = session.run(None, {name: x.numpy() for name, x in inputs.items()})
-        expected = torch.stack(model(*inputs.values())).numpy()
-        if not np.allclose(found, expected, rtol=1e-3, atol=1e-3):
-            raise RuntimeError(
-                f"The ONNX graph differs from the model by {np.abs(found - expected).max():.3g}, "
-                "so nothing was written. This is a fault of iterqa_fast."
-            )
+def _check(session: Any, inputs: dict[str, Tensor], expected: np.ndarray) -> None:
+    # The graph lacks an input that the model does not use.
+    feed = {given.name: inputs[given.name].numpy() for given in session.get_inputs()}
+    found = session.run(None, feed)
+    if not np.allclose(found, expected, rtol=1e-3, atol=1e-3):
+        difference = np.abs(found - expected).max()
+        raise RuntimeError(f"The ONNX graph differs from the model by {difference:.3g}.")
 
 
 def _example(
@@ -127,4 +139,4 @@ def _example(
         spellings.append(
             torch.from_numpy(spell("aAaAaaAaa", starts, starts + sizes)).view(*shape, -1)
         )
-    return dict(zip(INPUTS, inputs)) | dict(zip(SPELLINGS, spellings * reads_spellings(model)))
+    return dict(zip([*INPUTS, *(SPELLINGS if model.reads_spellings else ())], inputs + spellings))

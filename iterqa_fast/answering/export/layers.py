@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from iterqa_fast.nn import BiGRU, BiLSTM, MatchLSTM
+from iterqa_fast.nn.drop_in import DropIn
+from iterqa_fast.ops._dispatch.context import use_backend
 from iterqa_fast.ops.layout import Layout, Padder
 
 
@@ -141,4 +143,6 @@ def traceable(model: nn.Module) -> nn.Module:
     for layer in model.modules():
         if stand_in := _STAND_INS.get(type(layer)):
             layer.on_rows = stand_in(layer).on_rows
+        elif isinstance(layer, DropIn):  # Left to itself, it gives an exporter torch's operator.
+            layer.forward = use_backend("auto")(layer.forward)  # type: ignore[method-assign]
     return model
