@@ -79,8 +79,8 @@ class Padder:
             places = torch.arange(batch * steps, device=device)
             spare = torch.full([count + 1], batch * steps, dtype=places.dtype, device=device)
             self._places = spare.index_copy(0, self._rows, places)[:-1]
-        if layout.mask is not None:
-            self.mask = self.pad(layout.mask[:, None])[..., 0]
+        if layout.mask is not None:  # as numbers, since ONNX Runtime cannot select among bools
+            self.mask = self.pad(layout.mask[:, None].int())[..., 0].bool()
 
     def pad(self, rows: Tensor) -> Tensor:
         """[R, D] -> [B, T, D], with zeros as padding. A grid's rows may have two dimensions."""

@@ -14,8 +14,10 @@ from torch import nn
 
 import iterqa_fast as iq
 from iterqa_fast.answering.export import export
+from iterqa_fast.answering.export.graph import to_onnx
 from iterqa_fast.data import Corpus, read_examples
 from iterqa_fast.errors import InputError
+from iterqa_fast.models.blueprints import find
 from tests.answering.test_manual import BLOCK, page, run_command
 from tests.commands import assert_same_tensors, attempt, iterqa, read_json, refusal, tensors
 from tests.training import stock_reader
@@ -190,6 +192,25 @@ def test_a_model_exports_unless_a_trace_freezes_it(runs, tmp_path):
     with pytest.raises(InputError, match="cannot export"), pytest.warns(match="now runs as"):
         export(runs / "dense", tmp_path / "looping", model=Looping)
     assert not (tmp_path / "looping").exists()
+
+
+class FromOurLayers(nn.Module):
+    def __init__(self, word_vectors):
+        super().__init__()
+        self.words = nn.Embedding(len(word_vectors) + 1, 4)
+        self.lstm = iq.nn.LSTM(4, 2, batch_first=True, bidirectional=True)
+        self.decoder = iq.nn.BiGRU(4, 1)
+
+    def forward(self, p_ids, p_lengths, q_ids, q_lengths):
+        p, _ = self.lstm(self.words(p_ids), lengths=p_lengths)
+        q_mask = torch.arange(q_ids.shape[1]) < q_lengths[:, None]
+        return self.decoder(iq.ops.attend(p, self.words(q_ids), None, q_mask), p_lengths).unbind(2)
+
+
+def test_a_model_of_our_layers_exports():
+    model = find(FromOurLayers).build(torch.zeros(12, 1), {}).eval()
+    nodes = onnx.load_from_string(to_onnx(model, 12)).graph.node  # which checks other lengths
+    assert {"LSTM", "GRU", "Softmax"} <= {node.op_type for node in nodes}
 
 
 MISTAKES = """
