@@ -2,7 +2,7 @@
 
 There are three steps, and each includes those before it:
 
-    plain_letters   "Caﬀés" -> "Caffés"   what a model spells, and what is scored
+    plain_letters   "Caﬀés" -> "Caffés"   what a model spells
     lookup_form             -> "caffés"   the word whose vector is tried first
     fold                    -> "caffe"    what is searched, and tried where that has no vector
 
