@@ -47,7 +47,7 @@ _op = Op("dropout", DropoutCall, _signature, _admit, _probe, _reference, is_own_
 
 def _backend(x: Any, rate: Any) -> str:
     """One of "cpu", "reference", and "stock": torch's, which serves or refuses all that is odd."""
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if compat.is_exported():
         return "stock"
     is_plain = type(x) in (Tensor, torch.nn.Parameter)  # torch's result keeps any other class
     if not (is_plain and x.is_cpu and x.layout is torch.strided and not x.is_nested):

@@ -85,10 +85,8 @@ def _onnx_node(cell: Cell, x: Tensor, weights: Sequence[Weights], initial: State
     stacks = (torch.stack(both).unflatten(1, (cell.blocks, -1)) for both in zip(*weights))
     w, r, *biases = (torch.cat([each[:, k] for k in cell.onnx_order], 1) for each in stacks)
     directions, batch, hidden = initial[0].shape
-    options: Any = {
-        "hidden_size": hidden,
-        "direction": ("forward", "bidirectional")[directions - 1],
-    }
+    direction = "forward" if directions == 1 else "bidirectional"
+    options: Any = {"hidden_size": hidden, "direction": direction}
     y, *final = torch.onnx.ops.symbolic_multi_out(
         cell.name.upper(),
         [x.transpose(0, 1), w, r, torch.cat(biases, 1) if biases else None, None, *initial],

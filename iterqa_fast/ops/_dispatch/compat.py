@@ -61,6 +61,11 @@ def is_read_by_a_tool() -> bool:
     return torch.jit.is_tracing() and in_onnx_export()
 
 
+@constant_when_compiled  # torch 2.11's compiler would always answer True
+def is_exported() -> bool:
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
 @constant_when_compiled  # the compiler would answer False
 def in_onnx_export() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()

@@ -88,7 +88,7 @@ class Op:
         """Returns the outputs, then the saved buffers, which exist in training or with `save`."""
         flat: list[Any] = [*inputs]
         for value in spec:
-            flat += value if isinstance(value, Layout) else [value]
+            flat += [*value] if isinstance(value, Layout) else [value]
         trains = torch.is_grad_enabled() and True in [
             x.requires_grad for x in inputs if x is not None
         ]
