@@ -42,7 +42,7 @@ def test_a_call_takes_its_tensors_device_and_that_devices_stream(gpu, current, g
         mock.patch.object(real, "library", emulator.library),
         mock.patch.object(torch.cuda, "device", guard),
         mock.patch.object(torch.cuda, "current_device", return_value=current),
-        mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda i: 70 + i, create=True),
+        mock.patch.object(torch.cuda, "current_stream", lambda i: mock.Mock(cuda_stream=70 + i)),
     ):
         real.run(torch.device("cuda", 1), "rotate", torch.zeros(32), 0, 1, 32, 128, True)
     assert (launches_in_guard, gpu.last_device, gpu.last_stream) == (guarded, 1, 71)
