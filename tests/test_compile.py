@@ -222,7 +222,7 @@ def call_best_spans(device):
         pytest.param(target, op, marks=target.marks, id=f"{target.id}-{op}")
         for op in KERNELS
         for target in TARGETS
-        if op not in ("embed", "dropout") and target.backend in KERNELS[op]
+        if op not in ("embed", "dropout", "scan") and target.backend in KERNELS[op]
         if not target.simulated or (target.emulated and op == "lstm")
     ],
     indirect=["target"],

@@ -26,6 +26,7 @@ STANDALONE = [
 KERNELS_SHOWN = {
     "README.md": ["lstm", "attention"],
     "accelerate.md": ["lstm", "gru", "int8_recurrence"],
+    "cells.md": ["scan"],
     "layers.md": ["gru", "best_spans"],
     "migration.md": ["lstm", "attention", "match_lstm", "span_loss", "best_spans"],
     "models.md": ["lstm", "attention"],
@@ -53,7 +54,8 @@ def test_the_reference_has_every_public_name_and_parameter(package, name):
     written = re.search(rf"`iq\.{package}\.{name}\((.*?)\)`", text)[1]
     for parameter in inspect.signature(getattr(getattr(iq, package), name)).parameters.values():
         default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
-        in_signature = parameter.name + default in written.replace('"', "'").split(", ")
+        star = "*" * (parameter.kind is parameter.VAR_POSITIONAL)
+        in_signature = star + parameter.name + default in written.replace('"', "'").split(", ")
         assert in_signature or (written.endswith("...") and f"`{parameter.name}`" in text)
 
 

@@ -6,6 +6,7 @@
 #include "errors.h"
 #include "extensions.h"
 #include "iterqa.h"
+#include "scan.h"
 
 namespace {
 
@@ -48,6 +49,7 @@ IQ_ENTRY(attention_forward, IqAttention)
 IQ_ENTRY(attention_backward, IqAttention)
 IQ_ENTRY(match_lstm_forward, IqMatchLstm)
 IQ_ENTRY(match_lstm_backward, IqMatchLstm)
+IQ_ENTRY(scan, IqScan)
 IQ_ENTRY(span_loss_forward, IqSpanLoss)
 IQ_ENTRY(span_loss_backward, IqSpanLoss)
 IQ_ENTRY(best_spans_forward, IqBestSpans)

@@ -3,6 +3,7 @@
 from .attention import BiDAFAttention, CoAttention
 from .dropout import Dropout
 from .match_lstm import MatchLSTM
+from .recurrent import Recurrent
 from .rnn import GRU, LSTM, BiGRU, BiLSTM
 
 __all__ = [
@@ -14,4 +15,5 @@ __all__ = [
     "CoAttention",
     "Dropout",
     "MatchLSTM",
+    "Recurrent",
 ]

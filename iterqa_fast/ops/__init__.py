@@ -6,6 +6,7 @@ from .attention import attend, attention, attention_weights, coattention
 from .dropout import dropout
 from .match_lstm import match_lstm
 from .recurrence import gru, lstm
+from .scan.op import scan
 from .spans import best_spans, span_loss
 
 __all__ = [
@@ -20,5 +21,6 @@ __all__ = [
     "lstm",
     "match_lstm",
     "record_backends",
+    "scan",
     "span_loss",
 ]

@@ -22,6 +22,7 @@ KERNELS = {  # op -> the back ends that have it, the preferred one first
     "int8_recurrence": ("cpu",),
     "attention": ("cuda", "triton", "cpu"),
     "match_lstm": ("cuda", "cpu"),
+    "scan": ("cpu",),
     "span_loss": ("triton", "cpu"),
     "best_spans": ("triton", "cpu"),
     "embed": ("triton",),

@@ -40,6 +40,24 @@ def constant_when_compiled(function: Function) -> Function:
     return function
 
 
+class DispatchMode(_private("utils._python_dispatch.TorchDispatchMode", object)):  # type: ignore[misc]
+    """A torch without this class has no count of modes either, so nothing then enters one."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import the whole compiler; `not_compiled_alone` does the same
+
+
+def parameters_of(operator: Any) -> tuple[dict[str, Any], list[str]]:
+    """An operator's parameters with their defaults, and the names of those that it writes to."""
+    try:
+        parameters = operator._schema.arguments
+    except AttributeError:
+        return {}, ["any"]
+    written = [x.name for x in parameters if x.alias_info and x.alias_info.is_write]
+    return {x.name: x.default_value for x in parameters}, written
+
+
 def is_traced() -> bool:
     """Whether a compiler or a dispatch mode watches, so that a kernel has to run as an operator."""
     return torch.compiler.is_compiling() or _count_modes() > 0
