@@ -2,11 +2,12 @@
 
 import copy
 import random
+import sys
 
 import numpy as np
 import pytest
 import torch
-from torch import nn
+from torch import distributed, nn
 from torch.nn.utils.rnn import pack_sequence
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -122,6 +123,70 @@ def test_what_a_model_sets_up_on_its_first_batch_is_undone(costs):
     assert not {"first", "spread"} & set(dir(model))
     assert model(X).isfinite()
     assert_close(model.mean, X.mean((0, 1)))
+
+
+class Headed(nn.Module):
+    def __init__(self, head):
+        super().__init__()
+        self.rnn, self.head = nn.LSTM(4, 3), head
+
+    def forward(self, x):
+        self.last = self.rnn(x)[0]
+        return self.head(self.last).square().sum()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("lazy", [False, True], ids=["scripted", "lazy"])
+def test_a_scripted_or_lazy_module_keeps_its_mode_and_the_tensors_that_it_had(costs, lazy):
+    def step():
+        (loss := model(X)).backward()
+        model.eval()
+        return loss
+
+    model = Headed(nn.LazyBatchNorm1d() if lazy else torch.jit.script(nn.BatchNorm1d(2)))
+    iq.accelerate(model, trial=step)
+    assert model.head.training
+    assert model.head.num_batches_tracked == 0
+    assert lazy or model.head.weight.grad is None
+
+
+def test_attributes_may_hold_tensors_that_cannot_be_read(costs):
+    model = Headed(nn.Identity())
+    torch.func.grad(model)(X)  # which leaves its wrapper in `last`
+    model.others = [torch.empty(1, device="meta"), nn.UninitializedParameter()]
+    assert iq.accelerate(model, trial=lambda: model(X)).trials["rnn"].kept
+
+
+@pytest.mark.skipif(not distributed.is_available(), reason="torch was built without it")
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("wrapper", ["DDP", "FSDP"])
+def test_a_wrapped_model_trains_on_as_if_untried(costs, wrapper, backward, tmp_path, monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+
+    def step(model, backward=True):
+        model.zero_grad()
+        loss = model(X)
+        if backward:
+            loss.backward()
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+        return loss
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    stock = Headed(nn.Linear(3, 1))
+    distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), world_size=1, rank=0)
+    try:
+        if wrapper == "DDP":
+            ours = nn.parallel.DistributedDataParallel(copy.deepcopy(stock), static_graph=True)
+        else:
+            mesh = distributed.init_device_mesh("cpu", (1,))
+            ours = fully_shard(copy.deepcopy(stock), mesh=mesh)
+        kinds = [*map(type, ours.state_dict().values())]
+        assert iq.accelerate(ours, trial=lambda: step(ours, backward)).trials
+        assert_close([step(ours) for _ in range(3)], [step(stock) for _ in range(3)])
+        ours(X)  # after which FSDP needs its hook to give a sharded state dict
+        assert [*map(type, ours.state_dict().values())] == kinds
+    finally:
+        distributed.destroy_process_group()
 
 
 def test_a_slower_kernel_is_dropped_until_another_trial_or_restore(costs, cell):
