@@ -26,14 +26,9 @@ def as_torch_takes_it(state: Sequence[Tensor]) -> Any:
 
 
 def recurrence(
-    cell: Cell,
-    x: Tensor,
-    layout: Layout,
-    weights: Sequence[Weights],
-    initial: State,
-    final_states: bool,
+    cell: Cell, x: Tensor, layout: Layout, weights: Sequence[Weights], initial: State, ends: bool
 ) -> tuple[Tensor, State]:
-    """Rows in any layout -> y and a state, which is final on request. They share one dtype."""
+    """Rows in any layout -> y and a state, which is final with `ends`. They share one dtype."""
     if (offsets := layout.step_offsets) is not None:
         batch_sizes = offsets.diff(append=offsets.new_tensor([len(x)])).cpu()
         return _layer(cell, x, weights, initial, batch_sizes)
@@ -45,7 +40,7 @@ def recurrence(
     elif layout.lengths is None:
         y, final = _layer(cell, x, weights, initial)
     else:
-        y, final = _with_lengths(cell, x, padder.lengths, weights, initial, final_states)
+        y, final = _with_lengths(cell, x, padder.lengths, weights, initial, ends)
     return padder.unpad(y), final
 
 
@@ -59,9 +54,11 @@ def _layer(
     """On x [B, T, I], or on packed rows. Autocast would give cuDNN float16, even for bfloat16."""
     if torch.compiler.is_exporting() and compat.in_onnx_export() and len(weights[0]) % 2 == 0:
         return _onnx_node(cell, x, weights, initial)
-    flat, hx = [w for direction in weights for w in direction], as_torch_takes_it(initial)
+    hx = as_torch_takes_it([part.contiguous() for part in initial])  # or cuDNN refuses it
+    flat = [w for direction in weights for w in direction]
     flat = flat if x.is_cpu else _as_cudnn_lays_them_out(flat)
-    options = (flat, len(weights[0]) >= 4, 1, 0.0, torch.is_grad_enabled(), len(weights) == 2)
+    trains = torch.is_grad_enabled() or torch.jit.is_tracing()  # a trace may yet be trained
+    options = (flat, len(weights[0]) >= 4, 1, 0.0, trains, len(weights) == 2)
     kind = x.device.type
     narrows = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
     with torch.autocast(kind, enabled=False) if narrows else contextlib.nullcontext():
@@ -75,7 +72,8 @@ def _layer(
 def _as_cudnn_lays_them_out(weights: list[Tensor]) -> list[Tensor]:
     """In one buffer, matrices before biases. Any others it copies one by one, and warns."""
     order = sorted(range(len(weights)), key=lambda k: -weights[k].dim())
-    flat = [weights[k].flatten() for k in order]
+    absent_biases = weights[0].new_zeros(len(weights) * len(weights[0]))  # which it reads as well
+    flat = [*[weights[k].flatten() for k in order], absent_biases]
     parts = torch.cat(flat).split([w.numel() for w in flat])
     return [parts[order.index(k)].view_as(w) for k, w in enumerate(weights)]
 
@@ -102,13 +100,12 @@ def _with_lengths(
 ) -> tuple[Tensor, State]:
     """Each direction on its own, the second on x [B, T, I] reversed within each length.
 
-    Packing would wait for the host, and on a CPU its backward pass is quadratic in T. The final
-    state is right only with `ends`.
+    Packing would wait for the host, and on a CPU its backward pass is quadratic in T.
     """
     ys, finals = [], []
     for k, direction in enumerate(weights):
         tokens = _reversed_within(x, lengths) if k else x
-        state = tuple([part[k : k + 1].contiguous() for part in initial])
+        state = tuple([part[k : k + 1] for part in initial])
         if ends:
             run = _in_stretches if readable(lengths) and lengths.any() else _through_padding
             y, final = run(cell, tokens, lengths, direction, state)

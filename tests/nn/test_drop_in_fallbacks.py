@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pack_sequen
 from torch.utils.flop_counter import FlopCounterMode
 
 import iterqa_fast as iq
-from iterqa_fast.ops import FallbackWarning, cells, crossover, layout
+from iterqa_fast.ops import FallbackWarning, cells, crossover, layout, recurrence
 from iterqa_fast.ops._dispatch import backends, precision
 from iterqa_fast.ops.stock import _as_cudnn_lays_them_out
 from tests.nn.helpers import by_packing, call, outcome, twins
@@ -258,3 +258,25 @@ def test_cudnn_gets_the_weights_in_one_buffer_of_its_own_order(lengths, offsets,
     layer.to("meta")(torch.ones(2, 2, 4, device="meta"), lengths).sum().backward()
     assert calls == offsets
     assert all(w.grad is not None for w in layer.parameters())
+
+
+def test_cudnn_finds_zeros_where_a_layer_has_no_biases():
+    """torch tells it of two biases for each direction in any case, and refuses a shorter buffer."""
+    weights = list(torch.nn.GRU(4, 3, bias=False, bidirectional=True).parameters())
+    rest = _as_cudnn_lays_them_out(weights)[0]._base[sum(w.numel() for w in weights) :]
+    assert len(rest) >= 2 * 2 * 9
+    assert not rest.any()
+
+
+@pytest.mark.filterwarnings("ignore:.*falls back")
+@pytest.mark.parametrize("lengths", [None, [2, 1]])
+def test_cudnn_gets_a_learned_initial_state_in_contiguous_memory(lengths, monkeypatch):
+    def gru(x, h, *rest):
+        contiguous.append(h.is_contiguous())
+        return torch.gru(x, h, *rest)
+
+    contiguous, weights = [], torch.nn.GRU(4, 3, device="meta").all_weights
+    monkeypatch.setattr(recurrence, "GRU", cells.GRU._replace(stock=gru))
+    x, h = torch.ones(2, 2, 4, device="meta"), torch.ones(3, device="meta").expand(1, 2, 3)
+    iq.ops.gru(x, weights, lengths, h)
+    assert contiguous == [True]

@@ -311,10 +311,12 @@ def test_a_selective_checkpoint_keeps_the_kernel(cell, kind):
     assert_close(*([w.grad for w in model.parameters()] for model in (ours, stock)))
 
 
-def test_a_trace_with_gradients_on_passes_its_own_check(cell):
-    (stock, ours), (x,) = pair(Dense, cell), inputs(Dense)
+@pytest.mark.parametrize(("kind", "like"), [(Dense, Dense), (WithLengths, Packing)])
+def test_a_trace_with_gradients_on_passes_its_own_check(cell, kind, like):
+    (_, ours), stock, batch = pair(kind, cell), like(cell).eval(), inputs(kind, (5, 1))
+    stock.load_state_dict(ours.state_dict())
     with warnings.catch_warnings(action="ignore", category=iq.ops.FallbackWarning):
-        assert_close(torch.jit.trace(ours, x)(x), stock(x))
+        assert_close(torch.jit.trace(ours, inputs(kind))(*batch), stock(*batch))
 
 
 @pytest.mark.parametrize("kind", [Dense, Packing])
