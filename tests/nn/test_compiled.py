@@ -90,6 +90,15 @@ def test_a_compiled_step_trains_the_layers_that_stay_in_its_graph(backend):
     assert_close(*([w.grad for w in model.parameters()] for model in (compiled, plain)))
 
 
+def test_compiled_autograd_takes_the_backward_pass_of_an_eager_layer():
+    stock, x = Parent(Stack(packs=False)), torch.randn(5, 3, 4)
+    ours = copy.deepcopy(stock)
+    iq.accelerate(ours)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        assert_close(WAYS["the whole step"](ours, x), step(stock, x))
+    assert_close(*([w.grad for w in model.parameters()] for model in (ours, stock)))
+
+
 class Dropping(nn.Module):
     def __init__(self, drop, rnn=None):
         super().__init__()

@@ -62,10 +62,8 @@ class Op:
         probes.PROBES[self.name] = self.probe
         self._Spec, self._Inputs, self._Outputs, self._Saved = get_args(self.call)
         self._spec_types = tuple(get_type_hints(self._Spec).values())
-        self._input_count, self._output_count = (
-            len(self._Inputs._fields),
-            len(self._Outputs._fields),
-        )
+        self._input_count = len(self._Inputs._fields)
+        self._output_count = len(self._Outputs._fields)
         self._result_count = self._output_count + len(self._Saved._fields)
 
         shared = ", ".join(_declare(self._Inputs) + _declare(self._Spec))
@@ -80,7 +78,9 @@ class Op:
         torch.library.register_autograd(
             self._operator, self._differentiate, setup_context=self._remember, lib=_library
         )
-        methods = {"forward": self._forward_and_remember, "backward": self._differentiate}
+        # Compiled autograd takes a function as the backward pass, and no method.
+        backward = compat.not_compiled_alone(lambda *args: self._differentiate(*args))
+        methods = {"forward": self._forward_and_remember, "backward": staticmethod(backward)}
         name = "Fused" + self.name.title().replace("_", "")
         self._function: Any = type(name, (torch.autograd.Function,), methods)
 
@@ -89,9 +89,8 @@ class Op:
         flat: list[Any] = [*inputs]
         for value in spec:
             flat += [*value] if isinstance(value, Layout) else [value]
-        trains = torch.is_grad_enabled() and True in [
-            x.requires_grad for x in inputs if x is not None
-        ]
+        wanted = [x.requires_grad for x in inputs if x is not None]
+        trains = torch.is_grad_enabled() and any(wanted)
         if compat.is_traced():
             # A program that was exported without gradients may yet be trained.
             save = save or trains or torch.compiler.is_exporting()
@@ -103,11 +102,8 @@ class Op:
 
     def _unflatten(self, values: Iterator[Any]) -> tuple[Any, Any]:
         """Takes the inputs and the spec from the flat values. Returns the spec and the inputs."""
-        inputs, spec, size = (
-            self._Inputs(*islice(values, self._input_count)),
-            [],
-            len(Layout._fields),
-        )
+        inputs = self._Inputs(*islice(values, self._input_count))
+        spec, size = [], len(Layout._fields)
         for kind in self._spec_types:
             spec.append(Layout(*islice(values, size)) if kind is Layout else next(values))
         return self._Spec(*spec), inputs
@@ -155,9 +151,8 @@ class Op:
         *flat, results, d_outputs, needed, backend = arguments
         spec, inputs = self._unflatten(iter(flat))
         types = self.signature(backend, spec, inputs, True)
-        d_inputs = _allocate(
-            inputs[0], [t if need else None for t, need in zip(types.inputs, needed)]
-        )
+        wanted = [t if need else None for t, need in zip(types.inputs, needed)]
+        d_inputs = _allocate(inputs[0], wanted)
         if fake:
             return d_inputs
         self._admit(backend, spec, inputs, types.inputs)
