@@ -72,10 +72,9 @@ class DropIn(StandIn, Scriptable):
             x = x if time_major.is_contiguous() else x.clone(memory_format=torch.contiguous_format)
         y, final = self._stacked(layer, x if pack else foldable(x), initial)
         if pack:
-            sizes = (
-                pack.batch_sizes.as_subclass(BatchSizes) if y.requires_grad else pack.batch_sizes
-            )
-            y, final = PackedSequence(y, sizes, *pack[2:]), _permuted(final, pack.unsorted_indices)
+            _, sizes, order, inverse = pack
+            sizes = sizes.as_subclass(BatchSizes) if y.requires_grad else sizes
+            y, final = PackedSequence(y, sizes, order, inverse), _permuted(final, inverse)
         elif input.dim() == 2:
             y, final = y.squeeze(0 if self.batch_first else 1), tuple(s.squeeze(1) for s in final)
         return y, stock.as_torch_takes_it(final)
@@ -166,9 +165,8 @@ class DropIn(StandIn, Scriptable):
         trains = self.training or torch.is_grad_enabled()
         wins = self._stock_wins.get((x.device.type, trains)) if self._stock_wins else None
         if wins is None:
-            wins = crossover.stock_is_faster(
-                self._cell, x.device, dtype, self.hidden_size, at, dense, trains
-            )
+            layer = (self._cell, x.device, dtype, self.hidden_size)
+            wins = crossover.stock_is_faster(*layer, at, dense, trains)
         return bool(wins) and not compat.is_transformed()
 
     def _stacked(self, layer: Layer, x: Tensor, initial: State | None) -> tuple[Any, State]:

@@ -13,17 +13,10 @@ from ._dispatch.checks import Integers, as_array, counted_lengths, moved, readab
 
 
 def grid(
-    batch: int,
-    steps: int,
-    lengths: Tensor | None = None,
-    *,
-    mask: Tensor | None = None,
-    batch_first: bool = True,
+    batch: int, steps: int, lengths: Tensor | None = None, *, mask: Tensor | None = None
 ) -> Layout:
-    """The rows of a padded tensor whose first two dimensions are flattened."""
-    batch_stride, step_stride = (steps, 1) if batch_first else (1, batch)
-    mask = None if mask is None else mask.flatten()
-    return Layout(batch, steps, batch_stride, step_stride, lengths, None, None, mask)
+    """The rows of a padded, batch-first tensor whose first two dimensions are flattened."""
+    return Layout(batch, steps, steps, 1, lengths, mask=None if mask is None else mask.flatten())
 
 
 def padded(name: str, lengths: Integers | None, x: Tensor, *, batch_first: bool = True) -> Layout:

@@ -185,9 +185,8 @@ def _tolerance(call: _Call) -> float:
 def _compare(layer: DropIn, weights: Sequence[Tensor], calls: list[_Call]) -> Trial | None:
     """None if no kernel serves the calls."""
     cell, x = layer._cell, calls[0].x
-    backend, _ = backends.preferred(
-        cell.name, x.device, calls[0].dtype, layer.hidden_size, cell.code
-    )
+    sizes = (layer.hidden_size, cell.code)
+    backend, _ = backends.preferred(cell.name, x.device, calls[0].dtype, *sizes)
     if backend is None or layer.proj_size:
         return None
     facts = (backend, len(calls), any(call.is_dense_batch() for call in calls))

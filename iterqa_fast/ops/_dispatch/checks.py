@@ -67,13 +67,10 @@ def _check_shape(
     if tensor.layout is not torch.strided:
         raise TypeError(f"{name} must be a dense tensor; got {tensor.layout}")
     sizes = tensor.shape
-    fits = len(sizes) == len(shape)
-    for size, wanted in zip(sizes, shape):
-        fits = fits and (type(wanted) is str or size == wanted)
-    if not fits:
-        raise ValueError(
-            f"{name} must have shape [{', '.join(map(str, shape))}]; got {list(sizes)}"
-        )
+    misfits = [size for size, n in zip(sizes, shape) if type(n) is not str and size != n]
+    if misfits or len(sizes) != len(shape):
+        expected = ", ".join(map(str, shape))
+        raise ValueError(f"{name} must have shape [{expected}]; got {list(sizes)}")
     if like is not None and tensor.device != like.device:
         raise ValueError(
             f"{name} is on device {tensor.device} but the input is on {like.device}; "
