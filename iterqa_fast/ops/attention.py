@@ -89,10 +89,7 @@ def _probe(batch: probes.Batch) -> probes.Problem:
     return probes.Problem(function, texts, (probes.WIDTH,))
 
 
-def _admit(spec: AttentionSpec, inputs: AttentionInputs) -> None:
-    gate.admit_texts(spec, inputs, "mask")
-
-
+_admit = partial(gate.admit_texts, allowed="mask")
 _op = Op(
     "attention", AttentionCall, _signature, _admit, _probe, _reference, backward_reads_outputs=True
 )

@@ -242,3 +242,12 @@ def test_a_stack_under_autocast_takes_any_input_as_stock_does(cell, given, narro
         pytest.skip("torch refuses this pair of dtypes, or lacks it on this processor")
     with iq.use_backend("cpu"):
         torch.testing.assert_close(use(ours), want, rtol=0, atol=0.02)
+
+
+def test_a_float32_state_widens_a_grus_results_under_autocast_as_on_stock():
+    (stock, ours), call = (
+        twins(4, 8, cell="gru"),
+        (torch.randn(3, 2, 4).bfloat16(), torch.ones(1, 2, 8)),
+    )
+    with torch.autocast("cpu", torch.bfloat16), iq.use_backend("cpu"):
+        torch.testing.assert_close(ours(*call), stock.float()(*call), rtol=0, atol=0.02)

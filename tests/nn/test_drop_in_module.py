@@ -90,6 +90,13 @@ def test_parametrized_and_pruned_weights(target):
     compare(target, call, *pair, torch.randn(3, 2, 4))
 
 
+def test_a_parametrized_layer_can_be_copied_between_training_steps():
+    layer = parametrize.register_parametrization(iq.nn.LSTM(4, 3), "weight_hh_l0", torch.nn.Tanh())
+    x = torch.randn(3, 2, 4)
+    (y := layer(x)[0]).sum().backward()
+    assert copy.deepcopy(layer)(x)[0].equal(y)
+
+
 def test_functional_call():
     def use(lstm, x, weight):
         return torch.func.functional_call(lstm, {"weight_hh_l0": weight}, x)

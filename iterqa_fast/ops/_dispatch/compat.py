@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.nn.utils import parametrize
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -120,7 +121,8 @@ def not_compiled_alone(function: Function) -> Function:
 
 def flat_weights(layer: nn.RNNBase) -> list[Any]:
     """The weights that the stock layer would use now. Weight drop may have written to this list."""
-    if not hasattr(layer, "_update_flat_weights"):
+    # Parametrized weights stay out of it, where they would keep the layer from being copied.
+    if parametrize.is_parametrized(layer) or not hasattr(layer, "_update_flat_weights"):
         return [weight for direction in layer.all_weights for weight in direction]
     layer._update_flat_weights()
     return layer._flat_weights

@@ -80,10 +80,10 @@ def admit(
             raise RuntimeError(f"{name} must be {expected}; got {got}")
 
 
-def admit_layout(layout: Layout, rows: Tensor, *allowed: str) -> None:
+def admit_layout(layout: Layout, rows: Tensor, allowed: str = "") -> None:
     """Raise unless the layout is one of these rows.
 
-    `allowed` names those of `step_offsets` and `mask` that the op reads. The CPU kernels check
+    `allowed` is "step_offsets" or "mask" if the op reads that field. The CPU kernels check
     the values. On a GPU they come from this package alone, but for lengths, which are clamped.
     """
     batch, steps, batch_stride, step_stride, lengths, starts, offsets, mask, tokens = layout
@@ -98,18 +98,18 @@ def admit_layout(layout: Layout, rows: Tensor, *allowed: str) -> None:
     types = (
         None if lengths is None else ((batch,), torch.int64),
         None if starts is None else ((batch + 1,), torch.int64),
-        ((steps,), torch.int64) if offsets is not None and "step_offsets" in allowed else None,
-        ((count,), torch.bool) if mask is not None and "mask" in allowed else None,
+        ((steps,), torch.int64) if offsets is not None and allowed == "step_offsets" else None,
+        ((count,), torch.bool) if mask is not None and allowed == "mask" else None,
     )
     admit(Layout._fields[4:8], (lengths, starts, offsets, mask), types, rows.device)
 
 
-def admit_texts(spec: Any, inputs: Any, *allowed: str) -> None:
+def admit_texts(spec: Any, inputs: Any, allowed: str = "") -> None:
     """The same for the two layouts of an op over passages and their questions."""
     if spec.p_layout.batch != spec.q_layout.batch:
         raise RuntimeError(f"got {spec.p_layout.batch} passages, {spec.q_layout.batch} questions")
-    admit_layout(spec.p_layout, inputs.p, *allowed)
-    admit_layout(spec.q_layout, inputs.q, *allowed)
+    admit_layout(spec.p_layout, inputs.p, allowed)
+    admit_layout(spec.q_layout, inputs.q, allowed)
 
 
 def as_rows(values: Iterable[Any]) -> list[Any]:
