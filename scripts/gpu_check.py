@@ -40,6 +40,7 @@ HEADLINE = (
 )
 _SANITIZED_TESTS = (
     "ragged or test_packed or empty or 16_bit or biases or hidden_sizes or test_spans or embed"
+    " or test_pair or test_interaction or test_shared_dropout or all_kinds_in_one_call"
 )
 _FOREIGN_KERNELS = ("gemm", "gemv", "cutlass", "cublas", "nvjet", "at6native", "at_cuda_detail")
 

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import iterqa_fast as iq
-from iterqa_fast.ops._dispatch.backends import KERNELS
+from iterqa_fast.ops._dispatch.backends import _OPTIONAL, KERNELS
 from iterqa_fast.reference.masking import length_mask
 from tests.models.helpers import with_spellings
 from tests.targets import NEEDS_GPU, TARGETS, assert_close
@@ -222,7 +222,7 @@ def call_best_spans(device):
         pytest.param(target, op, marks=target.marks, id=f"{target.id}-{op}")
         for op in KERNELS
         for target in TARGETS
-        if op not in ("embed", "dropout", "scan") and target.backend in KERNELS[op]
+        if op not in (*_OPTIONAL, "scan") and target.backend in KERNELS[op]
         if not target.simulated or (target.emulated and op == "lstm")
     ],
     indirect=["target"],

@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from ..nn import BiLSTM
 from ..ops.attention import attention_rows, weights_of_rows
+from ..ops.interaction import interaction
 from ..ops.layout import Layout, Ragged
+from ..ops.pair import stacked
 from .config import Config
 from .pair import Pair
 from .pointer import Pointer
@@ -30,8 +32,9 @@ class Round(nn.Module):
         self.fuse = nn.Linear(6 * hidden, 2 * hidden)
         self.encoder = BiLSTM(2 * hidden, hidden)
 
-    def forward(self, x: Tensor, context: Tensor, layout: Layout) -> Tensor:
-        fused = self.fuse(torch.cat([x, context, x * context], 1)).relu()
+    def forward(self, x: Tensor, contexts: tuple[Tensor, ...], layout: Layout) -> Tensor:
+        """`contexts` has one block of rows for each text in x."""
+        fused = self.fuse(interaction(x, *contexts)).relu()
         return self.encoder.on_rows(fused, layout)
 
 
@@ -54,7 +57,7 @@ class IterativeMax(SpanModel):
         self.pointer = Pointer(2 * hidden)
 
     def read(self, p: Tensor, q: Tensor, at_p: Ragged, at_q: Ragged, maps: Maps) -> Tensor:
-        return self.read_pair(torch.cat([p, q]), Pair(at_p, at_q), maps)
+        return self.read_pair(torch.cat([p, q]), Pair(at_p, at_q, *stacked(at_p, at_q)), maps)
 
     def read_pair(self, x: Tensor, pair: Pair, maps: Maps) -> Tensor:
         config, at_p, layouts = self.config, pair.at_p, (pair.at_p.layout, pair.at_q.layout)
@@ -78,5 +81,5 @@ class IterativeMax(SpanModel):
             context, _, _ = attention_rows(
                 queries, keys, at_p.layout, at_p.layout, q_values=p, scale=scale, both=False
             )
-            p = self.drop(pair.split(total)[0] + self.self_round(p, context, at_p.layout), at_p)
+            p = self.drop(pair.split(total)[0] + self.self_round(p, (context,), at_p.layout), at_p)
         return self.pointer(p, q, *layouts)

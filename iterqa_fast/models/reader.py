@@ -8,13 +8,14 @@ import warnings
 import torch
 from torch import Tensor, nn
 
+from ..ops import matches
 from ..ops._dispatch import compat
 from ..ops._dispatch.checks import Integers, check_tensor, counted_lengths
 from ..ops.attention import attention_rows, weights_of_rows
 from ..ops.dropout import dropout_rows
 from ..ops.embed import Texts, embed
 from ..ops.layout import Ragged
-from . import matches
+from ..ops.pair import Text, pair_up
 from .config import Config
 from .pair import Pair
 from .rich_inputs import LETTERS, RichInputs
@@ -36,7 +37,7 @@ class SpanModel(nn.Module):
         check_tensor("word_vectors", word_vectors, ["V", "E"])
         self.config = config
         words, width = word_vectors.shape
-        self.input_size = width + matches.WORD_MATCHES * config.match_features
+        self.input_size = width + matches.width(config.match_features, False)
         if config.rich_inputs:
             self.inputs = RichInputs(config, words, width)
             self.input_size = self.inputs.width
@@ -124,19 +125,22 @@ class SpanModel(nn.Module):
         if p_ids.shape[0] != q_ids.shape[0]:
             raise ValueError(f"got {p_ids.shape[0]} passages but {q_ids.shape[0]} questions")
         (p, at_p), (q, at_q) = embed(self.vectors, passages, questions)
-        if self.config.rich_inputs:
-            spellings = []
-            if self.config.reads_spellings:
-                spellings.append(_checked_spellings("passage", p_spellings, p_ids))
-                spellings.append(_checked_spellings("question", q_spellings, q_ids))
-            pair = Pair(at_p, at_q)
-            x = self.inputs(torch.cat([p, q]), pair, passages, questions, spellings)
+        config = self.config
+        kinds = {"word_matches": config.match_features, "spelling_matches": config.spelling_matches}
+        if config.rich_inputs:
+            p_text, q_text = Text(p, at_p, p_ids), Text(q, at_q, q_ids)
+            if config.reads_spellings:
+                p_text = Text(p, at_p, p_ids, _checked_spellings("passage", p_spellings, p_ids))
+                q_text = Text(q, at_q, q_ids, _checked_spellings("question", q_spellings, q_ids))
+            tokens = pair_up(p_text, q_text, **kinds)
+            pair = Pair(at_p, at_q, tokens.layout, tokens.owners)
+            x = self.inputs(tokens, pair, fixed_shapes=passages.capacity is not None)
             return self.read_pair(x, pair, maps), at_p
         p, q = self.drop(p, at_p), self.drop(q, at_q)
-        if self.config.match_features:
-            pair = Pair(at_p, at_q)
-            found = matches.features(pair, pair.ids(passages, questions), None, words=True)
-            p_found, q_found = pair.split(torch.cat(found, 1).to(p.dtype))
+        if config.match_features:  # The texts stay apart, so none of their columns are joined.
+            tokens = pair_up(Text(p[:, :0], at_p, p_ids), Text(q[:, :0], at_q, q_ids), **kinds)
+            assert tokens.matches is not None
+            p_found, q_found = tokens.matches.split([p.shape[0], q.shape[0]])
             p, q = torch.cat([p, p_found], 1), torch.cat([q, q_found], 1)
         return self.read(p, q, at_p, at_q, maps), at_p
 

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..ops import matches
 from ..ops._dispatch.checks import as_array, readable
-from ..ops.embed import Texts
-from . import matches
+from ..ops.pair import Tokens
 from .config import Config
 from .pair import Pair
 from .tables import look_up
@@ -40,7 +40,9 @@ class CharacterEncoder(nn.Module):
 
     def _encode(self, spellings: Tensor) -> Tensor:
         """As a product of windows: cuDNN's convolution may give other bits on every call."""
-        letters = look_up(self.letters, nn.functional.pad(spellings.long(), (1, _WINDOW - 2)))
+        padded = spellings.new_zeros(spellings.shape[0], LETTERS + _WINDOW - 1, dtype=torch.int64)
+        padded[:, 1 : LETTERS + 1] = spellings
+        letters = look_up(self.letters, padded)
         in_a_row = letters.view(letters.shape[0], (LETTERS + _WINDOW - 1) * _LETTER_WIDTH)
         windows = in_a_row.unfold(1, _WINDOW * _LETTER_WIDTH, _LETTER_WIDTH).contiguous()
         return self.filters(windows).max(1).values.tanh()
@@ -88,28 +90,22 @@ class RichInputs(nn.Module):
         self.width = (
             word_width * (1 + config.aligned_words)
             + characters
-            + matches.WORD_MATCHES * config.match_features
-            + matches.SPELLING_MATCHES * config.spelling_matches
+            + matches.width(config.match_features, config.spelling_matches)
         )
 
-    def forward(
-        self, words: Tensor, pair: Pair, p: Texts, q: Texts, spellings: list[Tensor]
-    ) -> Tensor:
-        """The frozen vectors [R, E] -> [R, width]. `spellings` has those of p and q, if needed."""
-        config = self.config
+    def forward(self, tokens: Tokens, pair: Pair, *, fixed_shapes: bool) -> Tensor:
+        """Tokens with their frozen vectors [R, E] -> [R, width]."""
+        config, words = self.config, tokens.words
         rate = config.dropout if self.training else 0.0
-        ids = pair.ids(p, q)
-        letters = pair.gather(*spellings) if spellings else None
         if self.tuned is not None:
-            words = words + self.tuned(ids)
+            words = words + self.tuned(tokens.ids)
         words = pair.drop(words, rate, config.dropout_per_text)
         parts = [words]
         if self.align is not None:
-            parts.append(pair.attend(self.align(words).relu(), words))
+            parts.append(torch.cat(pair.attend(self.align(words).relu(), words)))
         if self.characters is not None:
-            spelt = self.characters(letters, fixed_shapes=p.capacity is not None)
+            spelt = self.characters(tokens.spellings, fixed_shapes=fixed_shapes)
             parts.append(pair.drop(spelt, rate, config.dropout_per_text))
-        if config.match_features or config.spelling_matches:
-            compared = letters if config.spelling_matches else None
-            parts += matches.features(pair, ids, compared, words=config.match_features)
+        if tokens.matches is not None:
+            parts.append(tokens.matches)
         return torch.cat([part.to(words.dtype) for part in parts], 1)

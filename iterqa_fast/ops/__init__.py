@@ -1,5 +1,6 @@
 """The fused ops as functions. Masks are True, or non-zero, where a token is real."""
 
+from . import newton_schulz as _newton_schulz  # noqa: F401 - it enters its probe for the doctor
 from ._dispatch.backends import FallbackWarning
 from ._dispatch.context import record_backends
 from .attention import attend, attention, attention_weights, coattention

@@ -3,8 +3,11 @@
 torch's is one fused kernel on a GPU, and serves there. On a CPU it draws its mask on one thread
 and stores it as floats, so there a kernel hashes the mask in both passes instead. The mask depends
 on the random state and the shape alone, so a pass that is run again draws it again.
+
+Where rows share a mask, torch has no one kernel for it, so on a GPU a Triton kernel hashes it too.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,7 +45,23 @@ def _probe(batch: probes.Batch) -> probes.Problem:
     return probes.Problem(function, batch.random(0.5, (*batch.sizes[:2], probes.INPUTS)))
 
 
-_op = Op("dropout", DropoutCall, _signature, _admit, _probe, _reference, is_own_backward=True)
+def _shared_probe(batch: probes.Batch) -> probes.Problem:
+    size, m, _ = batch.sizes
+    rows = torch.arange(size * m, device=batch.p_lengths.device)
+    spec = DropoutSpec(0.2, rows.new_full([1], 2**61 + 1), rows // m)
+
+    def function(x: Tensor) -> Any:
+        backend = backends.choose("shared_dropout", x.device, x.dtype)
+        run = _reference if backend == "reference" else partial(_shared_op, backend)
+        return run(spec, DropoutInputs(x))
+
+    return probes.Problem(function, batch.random(0.5, (size * m, probes.WIDTH)))
+
+
+_op, _shared_op = (
+    Op(name, DropoutCall, _signature, _admit, probe, _reference, is_own_backward=True)
+    for name, probe in (("dropout", _probe), ("shared_dropout", _shared_probe))
+)
 
 
 def _backend(x: Any, rate: Any) -> str:
@@ -59,9 +78,13 @@ def _backend(x: Any, rate: Any) -> str:
     return backends.choose("dropout", x.device, x.dtype, tensors=[x])
 
 
+def _seed(device: torch.device) -> Tensor:
+    """From torch's generator, which `manual_seed`, checkpointing and CUDA graphs control."""
+    return torch.randint(2**62, (1,), device=device)
+
+
 def _hashed(backend: str, x: Tensor, rate: float, owners: Tensor | None = None) -> Tensor:
-    """The seed comes from torch's generator, which `manual_seed` and checkpointing control."""
-    spec = DropoutSpec(rate, torch.randint(2**62, (1,), device="cpu"), owners)
+    spec = DropoutSpec(rate, _seed(x.device), owners)
     if backend == "reference":
         context.record("dropout", backend)
         return reference.dropout(x, *spec)
@@ -105,5 +128,9 @@ def dropout_rows(x: Tensor, rate: float, owners: Tensor | None = None, batch: in
         return _hashed(backend, x, rate, owners)
     if owners is None:
         return functional.dropout(x, rate)
-    masks = functional.dropout(x.new_ones(batch, x.shape[1]), rate)
-    return x * masks.index_select(0, owners)
+    backend = backends.choose("shared_dropout", x.device, x.dtype, tensors=[x])
+    if backend == "reference" or rate == 1:
+        masks = functional.dropout(x.new_ones(batch, x.shape[1]), rate)
+        return x * masks.index_select(0, owners)
+    y: Tensor = _shared_op(backend, DropoutSpec(float(rate), _seed(x.device), owners), [x])[0]
+    return y

@@ -75,7 +75,7 @@ class Call(NamedTuple, Generic[Spec, Inputs, Outputs, Saved]):
 
 
 class Nothing(NamedTuple):
-    """What an op without a backward pass saves."""
+    """What an op without a backward pass saves, and the spec of one without options."""
 
 
 LSTM, GRU = 0, 1
@@ -327,3 +327,78 @@ class DropoutOutputs(NamedTuple):
 
 
 DropoutCall = Call[DropoutSpec, DropoutInputs, DropoutOutputs, Nothing]
+
+
+WORD_MATCHES, SPELLING_MATCHES = 2, 3
+"""The columns of each kind of match feature. iterqa_fast/ops/matches.py defines them."""
+
+LONG_STEM, SHORT_STEM = 5, 3
+"""The letters that spelling matches compare."""
+
+
+class PairSpec(NamedTuple):
+    p_layout: Layout  # ragged, with M steps
+    q_layout: Layout  # ragged, with N steps
+    word_matches: bool
+    spelling_matches: bool
+
+
+class PairInputs(NamedTuple):
+    p: Tensor  # [Rp, E]
+    q: Tensor  # [Rq, E]
+    p_ids: Tensor  # [B, M] int32 or int64
+    q_ids: Tensor  # [B, N] int32 or int64
+    p_spellings: Tensor | None  # [B * M, L] uint8, with L >= LONG_STEM
+    q_spellings: Tensor | None  # [B * N, L] uint8
+
+
+class PairOutputs(NamedTuple):
+    """2B sequences in R = Rp + Rq rows. A spare row has zeros for its id, spelling and matches."""
+
+    words: Tensor  # [R, E]: p above q
+    lengths: Tensor  # [2B] int64
+    starts: Tensor  # [2B + 1] int64
+    owners: Tensor  # [R] int64: each row's example, or B - 1 for a spare row
+    ids: Tensor  # [R] int64
+    spellings: Tensor | None  # [R, L] uint8
+    matches: Tensor | None  # [R, F]: those of words, then those of spellings, as the spec asks
+
+
+PairCall = Call[PairSpec, PairInputs, PairOutputs, Nothing]
+
+
+class InteractionInputs(NamedTuple):
+    """The context c [R, D] is `upper` above `lower`, as co-attention gives it for two texts."""
+
+    x: Tensor  # [R, D]
+    upper: Tensor  # [Ru, D]
+    lower: Tensor | None = None  # [R - Ru, D]
+
+
+class InteractionOutputs(NamedTuple):
+    y: Tensor  # [R, 3D]: [x; c; x ∘ c]
+
+
+InteractionCall = Call[Nothing, InteractionInputs, InteractionOutputs, Nothing]
+
+
+QUINTIC, QUINTIC_ROUNDS, LEAST_NORM = (3.4445, -4.7750, 2.0315), 5, 1e-12
+"""Newton-Schulz divides a matrix by its norm, and then takes its singular values s to
+a s + b s³ + c s⁵ that many times (Jordan et al., 2024)."""
+
+SHORT_SIDE_LIMIT, LONG_SIDE_LIMIT = 256, 1024
+"""The largest matrix that a Newton-Schulz kernel takes."""
+
+
+class NewtonSchulzSpec(NamedTuple):
+    shapes: Tensor  # [K, 3] int64: each matrix's first element, its height and its width
+    elements: int  # of all the matrices
+    long_side: int  # the largest max(height, width)
+    short_side: int  # the largest min(height, width)
+
+
+class NewtonSchulzMatrices(NamedTuple):
+    matrices: Tensor  # [elements]: end to end, each row by row
+
+
+NewtonSchulzCall = Call[NewtonSchulzSpec, NewtonSchulzMatrices, NewtonSchulzMatrices, Nothing]

@@ -12,7 +12,16 @@ from iterqa_fast.ops.attention import attention_rows
 from iterqa_fast.ops.embed import Texts, embed
 from iterqa_fast.ops.layout import ragged
 from tests import targets
-from tests.ops import test_attention, test_match_lstm, test_recurrence, test_spans
+from tests.ops import (
+    test_attention,
+    test_interaction,
+    test_match_lstm,
+    test_newton_schulz,
+    test_pair,
+    test_recurrence,
+    test_shared_dropout,
+    test_spans,
+)
 
 TF32_TOLERANCE = 4 * 2**-10  # it has the precision of float16
 
@@ -118,3 +127,25 @@ def embedding(target, dtype, width):
         got = laid_out()
     with iq.use_backend("reference"):
         assert got == laid_out()
+
+
+def pairing(target, dtype, width):
+    test_pair.check(target, *test_pair.texts([35, 0], [3, 2], width, dtype))
+
+
+def word_matches(target, dtype):
+    test_pair.test_the_matches_alone_need_no_words(target)
+
+
+def interaction(target, dtype, width):
+    _check(
+        target, dtype, "interaction", test_interaction.run, test_interaction.problem(9, 4, width)
+    )
+
+
+def shared_dropout(target, dtype, width):
+    test_shared_dropout.check(target, torch.randn(11, width).to(dtype), 0.15)
+
+
+def newton_schulz(target, dtype, *shapes):
+    test_newton_schulz.check(target, [torch.randn(shape).to(dtype) for shape in shapes])

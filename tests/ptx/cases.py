@@ -98,4 +98,13 @@ SLOW = [
     triton("sm_90", BF16, calls.best_spans, 30),
     triton("sm_80", BF16, calls.embedding, 300),
     triton("sm_90", F16, calls.embedding, 7),
+    *(
+        triton(card, dtype, call, width)
+        for call in (calls.pairing, calls.interaction, calls.shared_dropout)
+        for card, dtype, width in [("sm_90", F32, 100), ("sm_80", BF16, 131), ("sm_90", F16, 48)]
+    ),
+    triton("sm_80", F32, calls.word_matches),
+    triton("sm_90", F32, calls.newton_schulz, (40, 33), (5, 9)),
+    triton("sm_80", BF16, calls.newton_schulz, (7, 35)),
+    triton("sm_90", F16, calls.newton_schulz, (9, 4)),
 ]

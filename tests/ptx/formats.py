@@ -6,6 +6,7 @@ import torch
 # How each type is stored. A predicate is a bool, and counts as one bit wide.
 WIDTHS = {f"{letter}{width}": width for letter in "bus" for width in (8, 16, 32, 64)}
 WIDTHS |= {"pred": 1, "f16": 16, "bf16": 16, "f16x2": 32, "bf16x2": 32, "f32": 32, "tf32": 32}
+WIDTHS |= {"s16x2": 32}
 BITS = {1: np.bool_, 8: np.uint8, 16: np.uint16, 32: np.uint32, 64: np.uint64}
 
 _FLOATS = {"f16": np.float16, "f16x2": np.float16, "f32": np.float32}
@@ -22,6 +23,8 @@ def decode(bits, kind):
         return bits.view(_FLOATS[kind])
     if kind in ("bf16", "bf16x2"):
         return (bits.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    if kind == "s16x2":
+        return bits.view(np.int16)
     if kind == "tf32":
         return (bits & _TF32_BITS).view(np.float32)
     return bits
@@ -37,4 +40,6 @@ def encode(values, kind):
     if kind in ("bf16", "bf16x2"):
         rounded = torch.from_numpy(values.astype(np.float32)).bfloat16()
         return rounded.view(torch.int16).numpy().view(bits)
+    if kind == "s16x2":
+        return values.astype(np.int16, copy=False).view(bits)
     return values.astype(bits, copy=False)

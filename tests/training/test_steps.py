@@ -14,7 +14,6 @@ from iterqa_fast.data import Corpus
 from iterqa_fast.data.demo import demo_task
 from iterqa_fast.ops._dispatch.precision import matmul_tf32
 from iterqa_fast.runs.settings import Settings
-from iterqa_fast.training import muon
 from iterqa_fast.training.optimizer import Optimizer
 from iterqa_fast.training.presets import preset
 from iterqa_fast.training.ranks import Ranks
@@ -117,21 +116,6 @@ def test_muon_follows_torchs_and_leaves_biases_and_embeddings_to_adam(shape):
         adam.step()
         assert (ours[1].weight - stock[1].weight).norm() < 0.05 * (stock[1].weight - before).norm()
     torch.testing.assert_close((ours[0].weight, ours[1].bias), (stock[0].weight, stock[1].bias))
-
-
-def test_muon_takes_the_same_steps_in_padded_batches(monkeypatch):
-    shapes = [(6, 20), (20, 6), (9, 9), (30, 4), (130, 129), (130, 129)]
-    gradients = [[10.0**k * torch.randn(shape) for k, shape in enumerate(shapes)] for _ in range(2)]
-    results = []
-    for pads, batches in ((False, 5), (True, 2)):
-        monkeypatch.setattr(muon, "pads", lambda _, pads=pads: pads)
-        weights, means = ([torch.zeros(shape) for shape in shapes] for _ in range(2))
-        optimizer = muon.Muon(weights, means, 0.1)
-        for each in copy.deepcopy(gradients):
-            optimizer.step(each, torch.tensor(1.0), None)
-        assert len(optimizer._batches) == batches
-        results.append(weights)
-    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize("name", ["adam", "muon"])

@@ -13,8 +13,12 @@ import iterqa_fast as iq
 from iterqa_fast.ops import layout
 from iterqa_fast.ops.attention import attention_rows
 from iterqa_fast.ops.cells import GRU, LSTM
+from iterqa_fast.ops.dropout import dropout_rows
 from iterqa_fast.ops.embed import Texts, embed
+from iterqa_fast.ops.interaction import interaction
 from iterqa_fast.ops.layout import ragged
+from iterqa_fast.ops.newton_schulz import NewtonSchulz
+from iterqa_fast.ops.pair import Text, pair_up
 from iterqa_fast.ops.recurrence import recurrence
 
 
@@ -106,6 +110,29 @@ def spans(max_len, dtype, batch, m, n):
 def embedding(width, dtype, batch, m, n):
     both = [Texts(torch.zeros(batch, t).long(), torch.full([batch], t), None) for t in (m, n)]
     embed(torch.empty(9, width, dtype=dtype), *both)
+
+
+def pairing(width, dtype, batch, m, n):
+    def text(steps):
+        words, ids = (
+            torch.empty(batch * steps, width, dtype=dtype),
+            torch.empty(batch, steps).long(),
+        )
+        at = ragged(torch.full([batch], steps), steps)
+        return Text(words, at, ids, torch.empty(batch, steps, 16, dtype=torch.uint8))
+
+    pair_up(text(m), text(n), word_matches=True, spelling_matches=True)
+
+
+def pointwise(width, dtype, batch, m, n):
+    x, upper, lower = (_empty(dtype, batch * steps, width) for steps in (m + n, m, n))
+    x = dropout_rows(x, 0.15, torch.zeros(len(x), dtype=torch.int64), batch)
+    _differentiate([interaction(x, upper, lower)])
+
+
+def orthogonalising(width, dtype, batch, m, n):
+    matrices = [torch.empty(shape, dtype=dtype) for shape in batch * [(m, width), (width, n)]]
+    NewtonSchulz(matrices)(matrices)
 
 
 def compile_case(capability, case, size, precision, shapes=((3, 40, 9),)):

@@ -21,6 +21,7 @@ _POINTEES = {
     torch.float16: "fp16",
     torch.int64: "i64",
     torch.int32: "i32",
+    torch.uint8: "u8",
     torch.bool: "u1",
 }
 

@@ -23,6 +23,7 @@ QUICK = [
     (80, "joined_attention", 100, "tf32"),
     (90, "spans", 15, "float32"),
     (90, "embedding", 100, "float32"),
+    (90, "pointwise", 128, "float32"),
 ]
 SLOW = [
     (80, "lstm", 50, "float16"),
@@ -53,6 +54,11 @@ SLOW = [
     (89, "joined_attention", 1024, "bfloat16"),
     (80, "spans", 15, "bfloat16"),
     (80, "embedding", 301, "float32"),
+    (80, "pointwise", 301, "bfloat16"),
+    (90, "pairing", 100, "float32"),
+    (80, "pairing", 301, "float32"),
+    (90, "orthogonalising", 128, "float32"),
+    (80, "orthogonalising", 253, "tf32"),
 ]
 
 
@@ -98,11 +104,19 @@ def test_a_step_keeps_the_weights_in_registers(compiled, cell):
 
 
 @pytest.mark.parametrize(
-    ("case", "size", "count"),
-    [("lstm", 50, 4), ("coattention", 100, 4), ("spans", 15, 4), ("embedding", 100, 1)],
+    ("case", "size", "count", "per_call"),
+    [
+        ("lstm", 50, 4, 4),
+        ("coattention", 100, 4, 4),
+        ("spans", 15, 4, 4),
+        ("embedding", 100, 1, 1),
+        ("pointwise", 128, 3, 4),
+        pytest.param("pairing", 100, 1, 1, marks=pytest.mark.slow),
+        pytest.param("orthogonalising", 128, 7, 15, marks=pytest.mark.slow),
+    ],
 )
-def test_no_length_or_batch_size_compiles_again(compiled, case, size, count):
+def test_no_length_or_batch_size_compiles_again(compiled, case, size, count, per_call):
     shapes = [(1, 1, 1), (64, 16, 16), (1, 400, 100), (32, 17, 1), (7, 131, 11), (16, 1, 33)]
     kernels, launches = compiled(90, case, size, "float32", shapes)
     assert len(kernels) == count
-    assert launches == count * len(shapes)
+    assert launches == per_call * len(shapes)

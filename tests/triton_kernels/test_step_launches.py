@@ -10,14 +10,13 @@ from unittest import mock
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_all_only, tree_map_only
 
 import iterqa_fast as iq
 from iterqa_fast.models import tables
 from iterqa_fast.ops import layout, spans
 from iterqa_fast.ops._dispatch import checks, compat
 from iterqa_fast.ops._dispatch.op import Op
-from iterqa_fast.training import muon
 from iterqa_fast.training.steps import PlainStep, StaticStep
 from tests import emulator
 from tests.commands import assert_same_tensors
@@ -50,7 +49,7 @@ class Counter(TorchDispatchMode):
         if not operator.is_view:
             self.counts[name] += LAUNCHES.get(name, 1)
         if name.startswith("_foreach"):  # or else it would launch once for each tensor
-            assert all(x.is_contiguous() for xs in args if isinstance(xs, list) for x in xs), name
+            assert tree_all_only(torch.Tensor, torch.Tensor.is_contiguous, args), name
         if name.startswith("_thnn"):  # It has no kernel for a CPU, and a count needs no values.
             shapes = operator(*tree_map_only(torch.Tensor, lambda x: x.to("meta"), args))
             return tree_map_only(torch.Tensor, lambda x: torch.zeros_like(x, device="cpu"), shapes)
@@ -76,7 +75,6 @@ def as_on_a_gpu(backend):
             stack.enter_context(mock.patch.object(module, "readable", return_value=False))
         stack.enter_context(mock.patch.object(compat, "_count_modes", return_value=0))
         stack.enter_context(mock.patch.object(tables, "sums_with_atomics", return_value=True))
-        stack.enter_context(mock.patch.object(muon, "pads", return_value=True))
         stack.enter_context(iq.use_backend(backend))
         yield stack.enter_context(emulator.activate())
 
@@ -96,9 +94,9 @@ def count_launches(name, backend, precision):
         return call
 
     def note_launch(kernel, *arguments, **options):
-        """Of Triton's kernels, only the layout has results that a later one must not lack."""
+        """Of Triton's kernels, only the layouts have results that a later one must not lack."""
         launched.append(kernel)
-        if kernel.fn.__name__ == "embed_kernel":
+        if kernel.fn.__name__ in ("embed_kernel", "pair_kernel"):
             uncounted(run)(kernel, *arguments, **options)  # the interpreter has its own operators
 
     with (
@@ -124,7 +122,7 @@ def count_launches(name, backend, precision):
         ("iterative", "cuda", "float32", 28, 16, 16),
         ("iterative", "cuda", "bfloat16", 28, 16, 22),
         ("iterative", "triton", "float32", 31, 16, 16),
-        ("iterative-max", "cuda", "float32", 28, 71, 220),
+        ("iterative-max", "cuda", "float32", 58, 41, 101),
     ],
 )
 def test_launches_of_a_training_step(name, backend, precision, ours, products, others):
@@ -140,7 +138,11 @@ def test_launches_of_a_training_step(name, backend, precision, ours, products, o
 
 @pytest.mark.parametrize(
     ("name", "steps"),
-    [("iterative", 2), ("iterative-max", 2), pytest.param("iterative", 20, marks=pytest.mark.slow)],
+    [
+        ("iterative", 2),
+        pytest.param("iterative-max", 2, marks=pytest.mark.slow),
+        pytest.param("iterative", 20, marks=pytest.mark.slow),
+    ],
 )
 def test_the_gpu_path_gives_the_cpu_kernels_losses(name, steps):
     options = {"name": name, "batch_size": 2, "size": 60, "tokens": 20}
@@ -149,10 +151,9 @@ def test_the_gpu_path_gives_the_cpu_kernels_losses(name, steps):
     with as_on_a_gpu("cuda"), quickened(), iq.ops.record_backends() as used:
         got = history(make_step(StaticStep, **options), steps)
     on_cuda, on_triton = {"cuda"}, {"triton"}
+    in_max = ["pair", "interaction", "newton_schulz"] if name == "iterative-max" else []
     assert used == {
-        "embed": on_triton,
-        "lstm": on_cuda,
-        "attention": on_cuda,
-        "span_loss": on_triton,
+        **dict.fromkeys(["lstm", "attention"], on_cuda),
+        **dict.fromkeys(["embed", "span_loss", *in_max], on_triton),
     }
     assert_same_tensors(got, expected, 1e-4)

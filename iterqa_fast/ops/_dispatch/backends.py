@@ -26,13 +26,18 @@ KERNELS = {  # op -> the back ends that have it, the preferred one first
     "span_loss": ("triton", "cpu"),
     "best_spans": ("triton", "cpu"),
     "embed": ("triton",),
+    "pair": ("triton",),
+    "interaction": ("triton",),
+    "newton_schulz": ("triton",),
+    "shared_dropout": ("triton",),
     "dropout": ("cpu",),
 }
 _DEVICE_TYPES = {"cuda": "cuda", "triton": "cuda", "cpu": "cpu"}
 DTYPES = {"cuda": cuda.DTYPES, "triton": triton.DTYPES, "cpu": cpu.DTYPES}  # what each reads
 _FAULTY = "it failed its check at first use"
 _RECURRENCES = ("lstm", "gru")  # one module serves both, and torch has kernels of its own for them
-_OPTIONAL = ("embed", "dropout")  # plain PyTorch serves these in silence wherever no kernel does
+# Plain PyTorch serves these in silence wherever no kernel does.
+_OPTIONAL = ("embed", "pair", "interaction", "newton_schulz", "shared_dropout", "dropout")
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # what a back end cannot read is widened
 
 

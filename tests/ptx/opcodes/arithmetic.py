@@ -46,6 +46,7 @@ _elementwise("abs", operator.abs)
 _elementwise("min", np.fmin)  # NaN loses
 _elementwise("max", np.fmax)
 _elementwise("rcp", np.reciprocal, "approx ftz")
+_elementwise("sqrt", np.sqrt, "approx ftz")
 _elementwise("ex2", np.exp2, "approx ftz")
 _elementwise("and", operator.and_)
 _elementwise("or", operator.or_)
