@@ -32,16 +32,15 @@ class Cell(nn.Module):
     def zeros(self, x: Tensor) -> Tensor:
         return x.new_zeros(len(x), self.hidden)
 
-    def project(self, x: Any, *context: Tensor) -> tuple[Any, ...]:
-        """One position or all of them, and the context, as `step` takes them."""
-        return self.from_x(x), *context
+    def project(self, x: Any) -> Any:
+        """One position or all of them, as `step` takes it."""
+        return self.from_x(x)
 
     def step(self, x: Any, state: Any, *context: Any) -> Any:
         raise NotImplementedError
 
     def forward(self, x: Any, state: Any, *context: Tensor) -> Any:
-        x, *rest = self.project(x, *context)
-        return self.step(x, state, *rest)
+        return self.step(self.project(x), state, *context)
 
 
 def _gru(from_x: Tensor, from_h: Tensor, h: Tensor) -> Tensor:
@@ -58,8 +57,8 @@ class StockLSTM(Cell):
     def forward(self, x: Tensor, state: Any, *context: Tensor) -> Any:
         return self.cell(x, state)
 
-    def project(self, x: Tensor, *context: Tensor) -> tuple[Any, ...]:
-        return (functional.linear(x, self.cell.weight_ih, self.cell.bias_ih),)
+    def project(self, x: Tensor) -> Any:
+        return functional.linear(x, self.cell.weight_ih, self.cell.bias_ih)
 
     def step(self, x: Tensor, state: Any, *context: Any) -> Any:
         gates = x + functional.linear(state[0], self.cell.weight_hh, self.cell.bias_hh)
@@ -118,8 +117,8 @@ class ZoneoutGRU(Cell):
         stays = torch.rand(*x.shape[:2], self.hidden, device=x.device) < 0.15
         return Arguments((x, resets, stays), self.zeros(x))
 
-    def project(self, x: Any, *context: Tensor) -> tuple[Any, ...]:
-        return ((self.from_x(x[0]), *x[1:]),)
+    def project(self, x: Any) -> Any:
+        return self.from_x(x[0]), *x[1:]
 
     def step(self, x: Any, state: Tensor, *context: Any) -> Tensor:
         from_x, resets, stays = x
@@ -134,14 +133,16 @@ class GatedAttention(Cell):
         super().__init__(hidden)
         joined = inputs + hidden
         self.from_x, self.from_h = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden, bias=False)
-        self.keys, self.score = nn.Linear(hidden, hidden, False), nn.Linear(hidden, 1, False)
+        self.score = nn.Linear(hidden, 1, bias=False)
         self.gate, self.cell = nn.Linear(joined, joined, bias=False), nn.GRUCell(joined, hidden)
 
     def arguments(self, x: Tensor, q: Tensor, q_mask: Tensor) -> Arguments:
-        return Arguments(x, self.zeros(x), (q, q_mask))
+        """Every loop has the keys made beforehand, so any numbers can stand for them."""
+        keys = q.detach().flip(2).requires_grad_(q.requires_grad)
+        return Arguments(x, self.zeros(x), (keys, q, q_mask))
 
-    def project(self, x: Tensor, *context: Tensor) -> tuple[Any, ...]:
-        return (x, self.from_x(x)), self.keys(context[0]), *context
+    def project(self, x: Tensor) -> Any:
+        return x, self.from_x(x)
 
     def step(self, x: Any, state: Tensor, *context: Any) -> Tensor:
         (token, query), (keys, q, mask) = x, context

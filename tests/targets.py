@@ -56,9 +56,16 @@ TARGETS = [
 ]
 
 
-def targets_of(op):
-    """Narrows the `target` fixture to the back ends that have a kernel for the op."""
-    chosen = [pytest.param(t, marks=t.marks, id=t.id) for t in TARGETS if t.backend in KERNELS[op]]
+def targets_of(op, but=None, slow=None):
+    """Narrows the `target` fixture to the back ends that have a kernel for the op.
+
+    `but` names a target to leave out, and `slow` one to mark so.
+    """
+    chosen = [
+        pytest.param(t, marks=[*t.marks, *[pytest.mark.slow] * (t.id == slow)], id=t.id)
+        for t in TARGETS
+        if t.backend in KERNELS[op] and t.id != but
+    ]
     return pytest.mark.parametrize("target", chosen, indirect=True)
 
 

@@ -24,12 +24,16 @@ def _signature(backend: str, spec: MatchLstmSpec, inputs: MatchLstmInputs, save:
     tokens, gates = rows if spec.p_layout.tokens < 0 else spec.p_layout.tokens, 10 * hidden
     shapes = ((gates, width), (gates, width), (gates, hidden), (gates,), (2, hidden))
     weights = [(shape, w.dtype) for shape, w in zip(shapes, inputs[2:])]
-    saved = [
+    saved: list[gate.TensorType] = [
         ((tokens, gates), dtype),
         ((tokens, 2 * hidden), torch.float32),
         ((rows, 2 * spec.q_layout.steps), torch.float32),
         ((q_rows, gates), dtype),
     ]
+    if backend == "triton":  # it saves what its programs do, in float32
+        each = backends.kernel(backend, "match_lstm").saved_width(hidden, spec.q_layout.steps)
+        programs, v = ((rows, 2 * each), torch.float32), ((q_rows, gates), torch.float32)
+        saved = [programs, None, saved[2], v]
     return Signature(
         [((rows, width), dtype), ((q_rows, width), dtype), *weights],
         [((rows, 2 * hidden), dtype)],

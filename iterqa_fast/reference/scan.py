@@ -14,10 +14,13 @@ def _select(real: Tensor, x: Tensor, otherwise: Tensor) -> Tensor:
     return torch.where(real.view(*real.shape, *[1] * (x.dim() - real.dim())), x, otherwise)
 
 
-def step_arguments(xs: Tensors, state: Tensors, real: Tensor) -> tuple[Tensors, Tensors]:
-    """Copies, which a cell may overwrite. The inputs are zero where real [B] is False."""
-    inputs = [_select(real, x, x.new_zeros(())) for x in xs]
-    return inputs, [part.clone(memory_format=torch.contiguous_format) for part in state]
+def without_padding(xs: Tensors, real: Tensor) -> Tensors:
+    """Copies, which are zero where real [B] or [B, T] is False."""
+    return [_select(real, x, x.new_zeros(())) for x in xs]
+
+
+def copied(state: Tensors) -> Tensors:
+    return [part.clone(memory_format=torch.contiguous_format) for part in state]
 
 
 def scan(
@@ -28,10 +31,10 @@ def scan(
     T is at least 1. `first` is the result of the first step, if that has been taken already.
     """
     positions, columns = range(real.shape[1]), [x.unbind(1) for x in xs]
-    outputs = {}
+    outputs, given = {}, copied(state)  # the cell may overwrite what it is given
     for t in reversed(positions) if reverse else positions:
-        after = first or step(*step_arguments([x[t] for x in columns], state, real[:, t]))
-        state = [_select(real[:, t], new.to(old.dtype), old) for new, old in zip(after, state)]
-        outputs[t], first = state[0], ()
-    y = torch.stack([outputs[t] for t in positions], 1)
-    return _select(real, y, y.new_zeros(())), state
+        after = first or step(without_padding([x[t] for x in columns], real[:, t]), given)
+        given = [_select(real[:, t], new.to(old.dtype), old) for new, old in zip(after, state)]
+        state, first = copied(given), ()
+        outputs[t] = state[0]
+    return without_padding([torch.stack([outputs[t] for t in positions], 1)], real)[0], state

@@ -181,7 +181,7 @@ def match_lstm(layer, p, q):
     return torch.cat(ys, 1), torch.cat(alphas, 1).detach()
 
 
-@targets_of("match_lstm")
+@targets_of("match_lstm", slow="interpreted")
 def test_match_lstm(target):
     def use(layer, p, q):
         y, alpha = layer(p, q, P_LENGTHS, Q_LENGTHS, return_weights=True)

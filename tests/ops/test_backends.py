@@ -74,8 +74,8 @@ def test_a_named_back_end_runs_or_says_why_not():
         served(X.to("meta"))
     with iq.use_backend("cuda"), pytest.raises(RuntimeError, match="'cuda' back end cannot run"):
         served()
-    with iq.use_backend("triton"), pytest.raises(RuntimeError, match="no kernel for this op"):
-        iq.nn.MatchLSTM(4, 2)(X, X, [3, 3], [3, 3])
+    with iq.use_backend("triton"), pytest.raises(RuntimeError, match="up to 256; got 257"):
+        iq.nn.MatchLSTM(4, 257)(X, X, [3, 3], [3, 3])
 
 
 @pytest.mark.parametrize("layer", [iq.nn.BiLSTM(4, 3).double(), iq.nn.LSTM(4, 3, proj_size=2)])

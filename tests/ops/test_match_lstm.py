@@ -15,7 +15,7 @@ from tests.targets import (
     targets_of,
 )
 
-pytestmark = targets_of("match_lstm")
+pytestmark = targets_of("match_lstm", slow="interpreted")
 
 
 def problem(p_lengths, q_lengths, hidden=6, inputs=5, steps=None):

@@ -22,6 +22,9 @@ from tests.ops import (
     test_shared_dropout,
     test_spans,
 )
+from tests.scan import test_operators
+from tests.scan.cells import FUSED
+from tests.scan.helpers import Problem
 
 TF32_TOLERANCE = 4 * 2**-10  # it has the precision of float16
 
@@ -65,6 +68,16 @@ def gru(target, dtype, hidden, form="padded", lengths=(3, 2)):
 def match_lstm(target, dtype, hidden, p_lengths=(3, 2), q_lengths=(2, 5)):
     inputs = test_match_lstm.problem(p_lengths, q_lengths, hidden, 8)
     _check(target, dtype, "match_lstm", test_match_lstm.run, inputs)
+
+
+def cell(target, dtype, name, hidden):
+    problem = Problem(FUSED[name], (2, 0, 3), 3, sizes=(8, hidden), n=11, reverse=True)
+    _check(target, dtype, "scan", problem.function, problem.inputs)
+
+
+def every_operator(target, dtype):
+    function = test_operators.one_step(test_operators.every_operator)
+    _check(target, dtype, "scan", function, test_operators.rows(1))
 
 
 def coattention(target, dtype, width, p_lengths=(35, 4), q_lengths=(3, 9)):

@@ -61,6 +61,7 @@ QUICK = [
     triton("sm_90", F32, calls.span_loss, 140),
     triton("sm_80", F16, calls.best_spans, 140),
     triton("sm_90", F32, calls.embedding, 50),
+    triton("sm_90", F32, calls.cell, "LSTMCell", 40),
 ]
 
 SLOW = [
@@ -107,4 +108,12 @@ SLOW = [
     triton("sm_90", F32, calls.newton_schulz, (40, 33), (5, 9)),
     triton("sm_80", BF16, calls.newton_schulz, (7, 35)),
     triton("sm_90", F16, calls.newton_schulz, (9, 4)),
+    # A generated kernel takes every size, and computes in float32.
+    triton("sm_80", F32, calls.cell, "layer-norm LSTM", 40),
+    triton("sm_90", F32, calls.cell, "highway LSTM", 9),
+    triton("sm_80", F32, calls.cell, "zoneout GRU", 130),
+    triton("sm_90", F32, calls.cell, "gated attention", 20),
+    triton("sm_80", F32, calls.every_operator),
+    triton("sm_80", BF16, calls.match_lstm, 40),
+    triton("sm_90", F16, calls.match_lstm, 9),
 ]

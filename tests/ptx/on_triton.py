@@ -22,7 +22,8 @@ def kernels():
     from tests.triton_kernels import stub_driver
 
     members = [vars(module).items() for module in stub_driver.modules()]
-    return {_name(x.fn) for items in members for name, x in items if name.endswith("_kernel")}
+    found = {_name(x.fn) for items in members for name, x in items if name.endswith("_kernel")}
+    return found | {"scan.scan_kernel"}  # which is generated
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from .cells import FUSED
 from .helpers import Problem
 
 
-@targets_of("scan")
+@targets_of("scan", slow="interpreted")
 @pytest.mark.parametrize("name", FUSED)
 def test_a_cell_fuses(target, name):
     reverse = list(FUSED).index(name) % 2 == 1
@@ -18,12 +18,10 @@ def test_a_cell_fuses(target, name):
     check(target, "scan", problem.function, problem.inputs)
 
 
-@targets_of("scan")
+@targets_of("scan", but="interpreted")
 @pytest.mark.parametrize("name", FUSED)
 @pytest.mark.parametrize(("batch", "n"), [(1, 3), (1, 1), (5, 5)])
 def test_sizes_that_are_one_or_alike_confuse_no_axes(target, name, batch, n):
-    if target.simulated:
-        pytest.skip("the programs are those of the CPU back end")
     problem = Problem(FUSED[name], [5] * batch, 5, sizes=(5, 5), n=n)
     check(target, "scan", problem.function, problem.inputs)
 
@@ -31,17 +29,15 @@ def test_sizes_that_are_one_or_alike_confuse_no_axes(target, name, batch, n):
 @targets_of("scan")
 @pytest.mark.parametrize("name", CELLS)
 def test_the_timed_cells_at_their_timed_width(target, name):
-    lengths = (2,) if target.simulated else (30, 9, 17, 30, 1, 22, 13, 5)
-    problem = Problem(CELLS[name], lengths, 30, sizes=(200, 100), n=19)
+    lengths = (2,) if target.simulated else (300, 9, 17, 131, 1, 22, 13, 5)
+    problem = Problem(CELLS[name], lengths, max(lengths), sizes=(200, 100), n=19)
     check(target, "scan", problem.function, problem.inputs)
 
 
-@targets_of("scan")
+@targets_of("scan", but="interpreted")
 @pytest.mark.parametrize("name", FUSED)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_without_gradients(target, name, mode):
-    if target.simulated and (name not in CELLS or mode is torch.no_grad):
-        pytest.skip("too slow for what it would add")
     problem = Problem(FUSED[name], (2, 1))
     want = reference(problem.function, problem.inputs)
     with target.running("scan"), mode():

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 
 import iterqa_fast as iq
+from bench.cells import CELLS
 from iterqa_fast.ops import layout
 from iterqa_fast.ops.attention import attention_rows
 from iterqa_fast.ops.cells import GRU, LSTM
@@ -98,6 +99,22 @@ def general_attention(width, dtype, batch, m, n):
     biases = {"p_bias": _empty(dtype, batch, m), "q_bias": _empty(dtype, batch, n)}
     options = {"p_values": p_values, "q_values": q_values, "scale": 0.5, "row_max": True}
     _differentiate(iq.ops.attention(p, q, **biases, **options))
+
+
+def match_lstm(hidden, dtype, batch, m, n):
+    p, q = _empty(dtype, batch, m, hidden), _empty(dtype, batch, n, hidden)
+    _differentiate([iq.nn.MatchLSTM(hidden, hidden).to(dtype)(p, q, [m] * batch, [n] * batch)])
+
+
+def _any_cell(name, hidden, dtype, batch, m, n):
+    cell, mask = CELLS[name](hidden, hidden), torch.ones(batch, n, dtype=torch.bool)
+    x, q = _empty(dtype, batch, m, hidden), _empty(dtype, batch, n, hidden)
+    xs, state, context = cell.arguments(x, q, mask)
+    _differentiate(iq.ops.scan(cell, xs, state, *context, lengths=[m] * batch)[:1])
+
+
+normalised_cell = partial(_any_cell, "layer-norm LSTM")
+gated_cell = partial(_any_cell, "gated attention")
 
 
 def spans(max_len, dtype, batch, m, n):

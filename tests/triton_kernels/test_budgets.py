@@ -59,6 +59,9 @@ SLOW = [
     (80, "pairing", 301, "float32"),
     (90, "orthogonalising", 128, "float32"),
     (80, "orthogonalising", 253, "tf32"),
+    (90, "match_lstm", 120, "float32"),
+    (90, "normalised_cell", 100, "float32"),
+    (80, "gated_cell", 100, "float32"),
 ]
 
 
@@ -120,3 +123,13 @@ def test_no_length_or_batch_size_compiles_again(compiled, case, size, count, per
     kernels, launches = compiled(90, case, size, "float32", shapes)
     assert len(kernels) == count
     assert launches == per_call * len(shapes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("case", "most"), [("match_lstm", 2), ("gated_cell", 4)])
+def test_generated_kernels_do_not_depend_on_the_sizes(compiled, case, most):
+    """A question of one token is a row, so a user's cell then has another program."""
+    shapes = [(1, 1, 1), (64, 16, 16), (1, 400, 100), (32, 17, 1), (7, 131, 11), (16, 1, 33)]
+    kernels, launches = compiled(90, case, 75, "float32", shapes)
+    assert len(kernels) <= most
+    assert launches == 2 * len(shapes)

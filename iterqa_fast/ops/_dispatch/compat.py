@@ -49,14 +49,15 @@ class DispatchMode(_private("utils._python_dispatch.TorchDispatchMode", object))
         return False  # which would import the whole compiler; `not_compiled_alone` does the same
 
 
-def parameters_of(operator: Any) -> tuple[dict[str, Any], list[str]]:
-    """An operator's parameters with their defaults, and the names of those that it writes to."""
+def parameters_of(operator: Any) -> tuple[dict[str, Any], list[str], list[str]]:
+    """An operator's parameters with their defaults; those that are tensors; those it writes to."""
     try:
         parameters = operator._schema.arguments
     except AttributeError:
-        return {}, ["any"]
+        return {}, [], ["any"]
     written = [x.name for x in parameters if x.alias_info and x.alias_info.is_write]
-    return {x.name: x.default_value for x in parameters}, written
+    tensors = [x.name for x in parameters if "Tensor" in str(x.type)]
+    return {x.name: x.default_value for x in parameters}, tensors, written
 
 
 def is_traced() -> bool:

@@ -81,7 +81,9 @@ class FusedScan(torch.autograd.Function):
                 others = [(rows, (tokens.rows, passes.saved_width(job.program)))]
                 others += [(dy, (tokens.rows, job.program.outputs[0].size))]
                 jobs.append(_admit(tokens, job._replace(states=d_states), others))
-                seeds.append(passes.Seeds(*gate.as_rows([rows]), dy, d_states, tuple(need.inputs)))
+                seeds.append(
+                    passes.Seeds(gate.as_rows([rows])[0], dy, d_states, tuple(need.inputs))
+                )
             kernel = backends.kernel(ctx.backend, "scan")
             gradients = passes.backward(kernel.run, tokens, jobs, seeds)
         return None, None, None, None, *[d for each in gradients for d in each]

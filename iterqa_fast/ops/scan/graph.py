@@ -1,7 +1,7 @@
 """A recorded step."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ class Node:
     output: int = 0  # which of the operator's results
 
     def __post_init__(self) -> None:
-        self.operands: list[Node] = members(self.arguments, Node)
+        self.operands = nodes_among(self.arguments.values())
         self.size = math.prod(self.shape)
 
     def reshaped(self, shape: tuple[int, ...]) -> "Node":
@@ -49,12 +49,9 @@ class Step(NamedTuple):
     updates: list[Node]
 
 
-def members(arguments: dict[str, Any], kind: type) -> list[Any]:
-    """The arguments of a type, those in lists included."""
-    found = []
-    for value in arguments.values():
-        found += [x for x in (value if type(value) is list else [value]) if isinstance(x, kind)]
-    return found
+def nodes_among(arguments: Iterable[Any]) -> list[Node]:
+    """Those in lists included."""
+    return [x for a in arguments for x in (a if type(a) is list else [a]) if type(x) is Node]
 
 
 def mapped(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:

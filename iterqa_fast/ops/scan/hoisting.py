@@ -6,12 +6,15 @@ That part runs under torch's own autograd, on matrices with a row for each token
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from iterqa_kernels.scan.passes import Tokens
 
-from .._dispatch.checks import moved, readable
-from ..layout import grid, ragged
+from ...reference.scan import without_padding
+from .._dispatch.checks import as_array, moved, readable
+from ..layout import Layout, grid
 from .graph import Node, Step, mapped
 
 _WITH_WEIGHTS = ("mm", "addmm", "embedding", "convolution")
@@ -58,18 +61,18 @@ class Rows:
         if lengths is None:
             self.tokens = Tokens(grid(batch, steps), batch * steps, has_padding=False)
         elif readable(lengths):
-            layout, places = ragged(lengths, steps)
-            assert layout.starts is not None
-            layout = layout._replace(lengths=None, starts=moved(layout.starts, device))
-            self._places = moved(places, device)
-            self.tokens = Tokens(layout, len(places), has_padding=False)
+            counts = as_array(lengths)
+            places = np.flatnonzero(np.arange(steps) < counts[:, None])
+            tables = torch.from_numpy(np.concatenate([places, counts, [0], counts.cumsum()]))
+            self._places, own, starts = moved(tables, device).split([len(places), batch, batch + 1])
+            self.tokens = Tokens(Layout(batch, steps, 1, 1, own, starts), len(places), False)
         else:
             self.tokens = Tokens(grid(batch, steps, lengths.clone()), batch * steps, True)
 
     def gathered(self, x: Tensor) -> Tensor:
         """[B, T, ...] -> [R, ...]."""
         if self.tokens.has_padding:
-            x = x.masked_fill(~self._real.view(*self._real.shape, *[1] * (x.dim() - 2)), 0)
+            (x,) = without_padding([x], self._real)
         x = x.flatten(0, 1)
         return x if self._places is None else x.index_select(0, self._places)
 

@@ -33,8 +33,9 @@ class Lowered(NamedTuple):
 def lower(step: Step, dtypes: Collection[torch.dtype], device: torch.device) -> Lowered:
     """The program computes in float32 whatever the step computes in one of `dtypes`."""
     lowering = _Lowering(step._replace(nodes=[*step.nodes]), dtypes, device)
-    # A view costs the program nothing, while torch would pad its gradient with zeros.
+    # Views and biases cost the program next to nothing, and torch passes over all the tokens.
     in_loop = {x for x in step.nodes if x not in lowering.hoistable or _is_view(x)}
+    in_loop |= {x for x in step.nodes if x.name == "addmm" and x.dtype == torch.float32}
     for node in needed_by(step.updates, step.nodes, in_loop):
         lowering.values[node] = lowering.lowered(node)
     updates = [x.view(1, x.size) for x in map(lowering.value, step.updates)]
@@ -248,6 +249,7 @@ class _Lowering:
         """A transposed memory is taken as it lies."""
         (count, rows, depth), columns = self._shape(a), b.shape[2]
         x = y = None
+        shapes: list[tuple[int, ...]]
         if rows == 1 and (y := self._untransposed(b)):
             shapes, axis = [(count, 1, depth), (count, columns, depth)], 2
         elif columns == 1 and (x := self._untransposed(a)):

@@ -56,7 +56,7 @@ def scan(
 
 def scan_cells(cells: Sequence[tuple[Cell, bool]], *arguments: Any) -> list[Result]:
     """One or two cells, each with its `reverse`, on the same xs, state, context and lengths."""
-    if torch.compiler.is_exporting():
+    if compat.is_exported():
         call = _Call(*arguments)
         return [call.loop(cell, reverse) for cell, reverse in cells]
     if torch.compiler.is_compiling():  # a recording needs real tensors, so the graph breaks here
@@ -74,16 +74,24 @@ def _scan_cells(cells: Sequence[tuple[Cell, bool]], *arguments: Any) -> list[Res
         first: Tensors = ()
         if backend != "reference" and len(call.real):
             first, outcome = call.first_step(cell, reverse)
-            if isinstance(outcome, Lowered):
+            if isinstance(outcome, UnfusableError):
+                backends.fall_back("scan", "reference", f"the cell {outcome}", call.device)
+            elif reason := _size_refusal(backend, outcome, call.device):
+                backends.fall_back("scan", "reference", reason, call.device)
+            else:
                 lowered[k] = outcome, reverse
                 continue
-            backends.fall_back("scan", "reference", f"the cell {outcome}", call.device)
         dispatch.record("scan", "reference" if len(call.real) else backend)
         results[k] = call.loop(cell, reverse, first)
     if lowered:
         results |= zip(lowered, call.fused(backend, [*lowered.values()]))
         dispatch.record("scan", backend)
     return [results[k] for k in range(len(cells))]
+
+
+def _size_refusal(backend: str, lowered: Lowered, device: torch.device) -> str | None:
+    weights = sum(x.size for x in lowered.program.values() if x.name == "weight")
+    return backends.refusal(backend, "scan", device, torch.float32, weights)
 
 
 def check_cell(name: str, cell: Any) -> None:
@@ -179,9 +187,9 @@ class _Call:
     def first_step(self, cell: Cell, reverse: bool) -> tuple[Tensors, Lowered | UnfusableError]:
         """Takes it, and lowers it or says why not."""
         t, kind = -1 if reverse else 0, self.device.type
-        inputs = [x[:, t] for x in self.xs]
-        arguments = reference.step_arguments(inputs, self.state, self.real[:, t])
-        after, recorded = record(self._step(cell), [cell, *self._context], *arguments)
+        inputs = reference.without_padding([x[:, t] for x in self.xs], self.real[:, t])
+        state = reference.copied(self.state)
+        after, recorded = record(self._step(cell), [cell, *self._context], inputs, state)
         if isinstance(recorded, UnfusableError):
             return after, recorded
         dtypes = {torch.float32, *[x.dtype for x in self.state]}

@@ -9,6 +9,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from iterqa_kernels.scan.values import Operand, Shape, Value, apply, greatest, total, where
 
 from .graph import UnfusableError
@@ -44,11 +46,21 @@ def _pow(x: Operand, exponent: Operand) -> Value:
     raise UnfusableError("calls pow on its state, with an exponent other than ±0.5 and ±1 to ±4")
 
 
+@functools.cache
+def _clamp_passes_at_its_bound() -> bool:
+    """The gradient there is one in torch 2.11, and zero in 2.14. A caller's hooks see nothing."""
+    own_hooks = torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach)
+    with torch.inference_mode(False), torch.enable_grad(), own_hooks:
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
+
+
 def _clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
     if isinstance(low, Value) or isinstance(high, Value):
         raise UnfusableError("calls clamp on its state with tensors as bounds")
-    x = x if low is None else where(lt(x, low), low, x)
-    return x if high is None else where(lt(high, x), high, x)
+    below = lt if _clamp_passes_at_its_bound() else le
+    x = x if low is None else where(below(x, low), low, x)
+    return x if high is None else where(below(high, x), high, x)
 
 
 def _hardtanh(x: Value, low: float, high: float) -> Value:

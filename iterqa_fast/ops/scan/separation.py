@@ -24,6 +24,11 @@ SLICES = {"slice", "select", "unbind"} | {
 }
 JOINS = {"cat", "stack"}
 REPEATS = {"expand", "repeat"}
+REARRANGEMENTS = {
+    *("view", "_unsafe_view", "reshape", "_reshape_alias", "squeeze", "unsqueeze", "alias"),
+    *("clone", "permute", "transpose", "t", *SLICES, *JOINS, *REPEATS),
+}
+"""Where they keep the number of elements, they at most permute the axes."""
 
 # Beside those that torch tags as pointwise.
 _POINTWISE = DRAWS | {
@@ -45,10 +50,6 @@ _BY_ROWS = {  # operator -> the arguments that it takes a slice at a time
     "baddbmm": ["batch1", "batch2"],
     "convolution": ["input"],
 }
-_RESHAPES = {
-    *("view", "_unsafe_view", "reshape", "_reshape_alias", "squeeze", "unsqueeze", "alias"),
-    *("clone", *SLICES, *JOINS, *REPEATS),
-}
 
 
 def axes(name: str, arguments: dict[str, Any], rank: int) -> list[int]:
@@ -58,8 +59,8 @@ def axes(name: str, arguments: dict[str, Any], rank: int) -> list[int]:
     return [n % max(rank + (name == "stack"), 1) for n in listed] or list(range(rank))
 
 
-def order_of_axes(name: str, arguments: dict[str, Any], rank: int) -> list[int] | None:
-    """The result's axes, if the operator only permutes them."""
+def order_of_axes(name: str, arguments: dict[str, Any], rank: int) -> list[int]:
+    """Where one of the rearrangements takes its result's axes from."""
     if name == "permute":
         return axes(name, arguments, rank)
     if name == "t":
@@ -67,15 +68,7 @@ def order_of_axes(name: str, arguments: dict[str, Any], rank: int) -> list[int] 
     if name == "transpose" and rank:
         a, b = axes(name, arguments, rank)
         return [{a: b, b: a}.get(axis, axis) for axis in range(rank)]
-    return None
-
-
-def keeps_order(name: str, arguments: dict[str, Any], shape: Sequence[int]) -> bool:
-    """Whether a result with as many elements as its one argument has them in the same order."""
-    if (order := order_of_axes(name, arguments, len(shape))) is None:
-        return name in _RESHAPES
-    moved = [axis for axis in order if shape[axis] > 1]
-    return moved == sorted(moved)
+    return list(range(rank))
 
 
 def sliced_arguments(
@@ -84,7 +77,7 @@ def sliced_arguments(
     """The arguments whose slices make those of a result of that shape; None if there are none."""
 
     def is_aligned(key: str) -> bool:
-        own = getattr(arguments[key], "shape", ())
+        own: Sequence[int] = getattr(arguments[key], "shape", ())
         return len(own) == len(shape) and own[0] == shape[0]
 
     if is_pointwise or name in _POINTWISE:

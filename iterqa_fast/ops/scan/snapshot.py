@@ -6,6 +6,7 @@ a list of attention weights and a draw from `random` all show as a change here.
 
 import functools
 import io
+import operator
 import pickle
 import random
 import sys
@@ -20,6 +21,7 @@ import torch
 from torch import Tensor
 
 _ATOMS = {bool, int, float, complex, str, bytes, type(None), torch.Size, torch.dtype, torch.device}
+_CONTAINERS = (dict, list, tuple, set, deque)
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "iterqa_fast"}
 _MOST_OBJECTS, _MOST_ITEMS = 10_000, 1_000  # the nearest ones, where a cell can reach a data set
 
@@ -31,9 +33,11 @@ class Snapshot:
         pending = deque([*roots, random, np.random])
         while pending and len(self._watched) < _MOST_OBJECTS:
             x = pending.popleft()
+            if type(x) in _ATOMS or id(x) in self._watched:
+                continue
             if isinstance(x, Tensor):
                 self.tensors.append(x)
-            elif type(x) not in _ATOMS and id(x) not in self._watched:
+            else:
                 self._watched[id(x)] = x, (contents := _contents(x))
                 pending += contents
 
@@ -41,6 +45,8 @@ class Snapshot:
         """What holds something else now, if anything. `is_harmless(old, new)` may excuse it."""
         for x, before in self._watched.values():
             now = _contents(x)
+            if len(now) == len(before) and all(map(operator.is_, before, now)):
+                continue
             if len(now) != len(before) or not all(
                 old is new or _is_equal(old, new) or is_harmless(old, new)
                 for old, new in zip(before, now)
@@ -54,19 +60,22 @@ def _is_equal(old: Any, new: Any) -> bool:
 
 
 def _is_library(x: Any) -> bool:
-    return str(x.__module__).partition(".")[0] in _LIBRARIES
+    module = x.__name__ if isinstance(x, types.ModuleType) else x.__module__
+    return str(module).partition(".")[0] in _LIBRARIES
 
 
 def _contents(x: Any) -> list[Any]:
     """What an object holds. Where that cannot be seen, something that is never the same twice."""
-    if isinstance(x, dict | list | tuple | set | deque):
+    if isinstance(x, _CONTAINERS):
         return [len(x), *islice(x.values() if isinstance(x, dict) else x, _MOST_ITEMS)]
     if isinstance(x, type):
         return [] if _is_library(x) else [*vars(x).values(), *x.__bases__]
     if isinstance(x, types.FunctionType):
         names = () if _is_library(x) else x.__code__.co_names
         own = x.__defaults__, x.__kwdefaults__, vars(x), *(x.__closure__ or ())
-        return [*own, *map(x.__globals__.get, names)]
+        used = [*map(x.__globals__.get, names)]
+        modules = [m for m in used if isinstance(m, types.ModuleType) and not _is_library(m)]
+        return [*own, *used, *[vars(m).get(name) for m in modules for name in names]]
     if isinstance(x, types.CellType):
         return [] if x == types.CellType() else [x.cell_contents]
     if isinstance(x, types.MethodType):

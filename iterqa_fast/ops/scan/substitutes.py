@@ -46,10 +46,9 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *rest: Any, **named: Any
 ) -> Tensor:
-    scale = named.pop("scale", None)
-    if any(rest) or any(named.values()):  # dropout, a causal mask or grouped queries
-        attend = functional.scaled_dot_product_attention
-        return attend(query, key, value, attn_mask, *rest, scale=scale, **named)
+    scale = named.get("scale")
+    if any(rest) or any(map(named.get, ["dropout_p", "is_causal", "enable_gqa"])):
+        return functional.scaled_dot_product_attention(query, key, value, attn_mask, *rest, **named)
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if attn_mask is not None:
         is_bool = attn_mask.dtype == torch.bool

@@ -34,7 +34,7 @@ class _Encoded(NamedTuple):
 
 def _areas(planned: Plan) -> dict[Buffer, int]:
     """The sequences of a group take turns between two products, and can share what lives there."""
-    stretches, products = defaultdict(set), 0
+    stretches, products = defaultdict[Buffer, set[int]](set), 0
     for name, _, target, operands in planned.instructions:
         before, products = products, products + (name == "linear")
         for place in (target, *operands):

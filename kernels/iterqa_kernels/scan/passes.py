@@ -93,6 +93,6 @@ def _collected(done: Job, seeds: Seeds, gradient: Gradient) -> list[Tensor | Non
     found = {number: rows(x) for number, x in gradient.of_tokens.items()}
     found |= {number: done.states[state] for number, state in gradient.of_fixed.items()}
     for number, a, g in gradient.of_weights:
-        product = (rows(g).T @ rows(a)).T  # as the weight of an `nn.Linear` lies
+        product = rows(a).T @ rows(g)
         found[number] = found[number] + product if number in found else product
     return [*map(found.get, range(len(seeds.needed))), *done.states[: len(seeds.d_states)]]

@@ -57,7 +57,7 @@ class _Planner:
             self._copy(self._place(x), Buffer("output", number))
         self._update_states(program)
 
-    def _choose_homes(self, program: Program, values: list[Value]) -> None:
+    def _choose_homes(self, program: Program, values: tuple[Value, ...]) -> None:
         uses = Counter([*program.outputs, *program.updates])
         uses.update(operand for x in values for operand in x.operands)
         for state, update in zip(program.states, program.updates):

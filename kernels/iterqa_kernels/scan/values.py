@@ -5,9 +5,10 @@ immutable, and equal ones are the same object, so a program is its own key in a 
 nothing twice.
 """
 
+import functools
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -78,9 +79,9 @@ class Program(NamedTuple):
     updates: tuple[Value, ...]  # as it leaves them
     outputs: tuple[Value, ...]  # what it writes for its token
 
-    def values(self) -> list[Value]:
+    def values(self) -> tuple[Value, ...]:
         """All that a step computes, each after its operands."""
-        return ordered([*self.outputs, *self.updates])
+        return _ordered((*self.outputs, *self.updates))
 
 
 _made: weakref.WeakValueDictionary[Any, Value] = weakref.WeakValueDictionary()
@@ -178,7 +179,8 @@ def split(x: Value, like: Sequence[Value]) -> list[Value]:
     return parts
 
 
-def ordered(roots: Iterable[Value]) -> list[Value]:
+@functools.lru_cache(256)
+def _ordered(roots: tuple[Value, ...]) -> tuple[Value, ...]:
     """The roots and all that they depend on, depth first."""
     done: dict[Value, None] = {}
     pending = [*roots][::-1]
@@ -187,4 +189,4 @@ def ordered(roots: Iterable[Value]) -> list[Value]:
             pending += reversed(missing)
         else:
             done[pending.pop()] = None
-    return list(done)
+    return tuple(done)
