@@ -20,7 +20,7 @@ from .workloads import GRU, ITERATIVE, LSTM, MATCH, READER, STANDARD
 
 ROOT = Path(__file__).parents[1]
 DATA, PAGE, README = "bench/results/speed.json", "docs/performance.md", "README.md"
-TOPICS = ("accelerate", "training", "inference")
+TOPICS = ("accelerate", "training", "cells", "inference")
 NOTHING = "Nothing has been measured yet."
 
 HEADLINES = {  # a comparison's label -> the README's words for it
@@ -98,6 +98,20 @@ def table(rows: Sequence[Row]) -> str:
     return markdown(["Work", "Fastest peer", *headings, "Ours, ms", "Memory"], lines)
 
 
+def cells_table(contests: Sequence[Contest]) -> str:
+    """Each cell on the most threads, beside the plain loop, the best loop and our LSTM."""
+    most, lines = max(contest.machine.threads for contest in contests), []
+    for contest in [contest for contest in contests if contest.machine.threads == most]:
+        (ours,), peers = contest.ours.values(), contest.peers
+        best = min([name for name in peers if name.endswith("loop")], key=peers.__getitem__)
+        gains = [f"{peers[name].ms / ours.ms:.1f}×" for name in ("plain loop", best)]
+        lstm = f"{ours.ms / peers['iq.nn.LSTM'].ms:.2f}×" if "iq.nn.LSTM" in peers else ""
+        lines.append([contest.work, milliseconds(ours.ms), gains[0], f"{gains[1]}, {best}", lstm])
+    first = ", ".join(filter(None, [str(contests[0].size), threads(most) if most else ""]))
+    header = [first, "Ours, ms", "Over the plain loop", "Over the best", "Time of `iq.nn.LSTM`"]
+    return markdown(header, lines)
+
+
 def described(contests: Sequence[Contest]) -> str:
     versions = "; ".join(dict.fromkeys(contest.machine.versions for contest in contests))
     return f"{contests[0].machine.hardware}, with {versions}"
@@ -138,7 +152,9 @@ def page_blocks(machines: dict[str, list[Contest]]) -> dict[str, str]:
             ]
             if listed:
                 blocks[topic] += [f"On {hardware}:"] * (len(machines) > 1)
-                blocks[topic] += [table(rows_of(listed))]
+                blocks[topic] += [
+                    cells_table(listed) if topic == "cells" else table(rows_of(listed))
+                ]
     return {name: "\n\n".join(parts) or NOTHING for name, parts in blocks.items()}
 
 

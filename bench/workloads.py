@@ -79,6 +79,7 @@ STANDARD = Size()
 LSTM = Size(kind="lstm")
 GRU = Size(inputs=160, hidden=80, kind="gru")
 MATCH = Size(batch=20, inputs=240, hidden=120)
+ANY_CELL = Size(hidden=100)
 ITERATIVE = Size(inputs=100, kind="iterative")
 READER = Size(batch=16, inputs=300, hidden=0)  # each stock reader has its own hidden size
 

@@ -16,6 +16,7 @@ from bench import (
     readers,
     report,
     test_attention,
+    test_cells,
     test_drop_in,
     test_inference,
     test_recurrence,
@@ -52,6 +53,19 @@ def check(build, peer, contender, size=SMALL, ours=harness.BACKENDS, tolerance=N
 )
 def test_a_peer_computes_what_we_do(build, peer):
     assert check(build, peer, peer).called
+
+
+@pytest.mark.parametrize(("size", "contender"), test_cells.training_cases("default"))
+def test_each_loop_computes_what_scan_does(size, contender):
+    small, ours = SMALL.but(kind=size.kind, length=4), [test_cells.OURS]
+    assert check(test_cells.training, "hoisted loop", contender, small, ours).called
+
+
+def test_the_table_of_cells_names_the_best_loop():
+    times = {"plain loop": 80, "hoisted loop": 60, "compiled loop": 50, "iq.nn.LSTM": 8}
+    peers = {name: Timing(ms, 1) for name, ms in times.items()}
+    timed = Contest(XEON, "cells", "LSTMCell", STANDARD, {"cpu": Timing(10, 1)}, peers)
+    assert "| 8.0× | 5.0×, compiled loop | 1.25× |" in report.page_blocks({"": [timed]})["cells"]
 
 
 @pytest.mark.skipif(harness.ON_GPU, reason="autocast is timed on a CPU alone")

@@ -46,7 +46,8 @@ def test_the_report_says_what_was_converted_and_what_was_left():
     words += ["cpu kernel", "LSTMCell", "subclass", "replaced", "already"]
     assert all(word in line for word, line in zip(words, lines[:8], strict=True))
     assert ["lengths=" in line for line in report.advice] == [True, False, False]
-    assert "MatchLSTM" in report.advice[1]
+    assert "iq.ops.scan" in report.advice[1]
+    assert not iq.accelerate(iq.nn.Recurrent(nn.GRUCell(4, 3))).advice
 
 
 def test_the_report_follows_the_crossover():

@@ -9,6 +9,7 @@ from torch import nn
 from ...ops import crossover, layout
 from ...ops._dispatch import backends, context
 from ..drop_in import PROJECTION_REFUSAL, DropIn
+from ..recurrent import Recurrent
 from .report import Report, shown
 from .trial import Trial
 
@@ -89,10 +90,11 @@ def advice(modules: Mapping[str, nn.Module], report: Report, tried: bool) -> lis
             "dense input gains least, so pack padded batches or pass lengths=. "
             "trial= measures each layer on your own batch."
         )
-    if any(isinstance(module, nn.LSTMCell | nn.GRUCell) for module in modules.values()):
+    scanned = {x for m in modules.values() if isinstance(m, Recurrent) for x in m.modules()}
+    if any(isinstance(m, nn.RNNCellBase) and m not in scanned for m in modules.values()):
         found.append(
-            "a loop over a cell stays in Python. If it attends to a question at each step, move it "
-            "to iq.nn.MatchLSTM; if its inputs are known beforehand, to one LSTM or GRU call."
+            "a loop over a cell stays in Python. Give its body to iq.ops.scan(step, xs, state) or "
+            "iq.nn.Recurrent(step), which fuse it, with any attention, norms and dropout in it."
         )
     if not of_dropout(modules[""]).gains:
         return found

@@ -136,7 +136,9 @@ def _reason_to_leave(module: nn.Module) -> str | None:
     if isinstance(module, nn.LSTM | nn.GRU):
         name = module.mode
         return f"{kind.__name__} is a subclass of nn.{name}; derive it from iq.nn.{name} instead"
-    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+    if isinstance(module, nn.RNNCellBase):
+        return f"{kind.__name__} takes one step, and only iq.ops.scan can fuse the loop round it"
+    if isinstance(module, nn.RNNBase):
         return f"there is no fused {kind.__name__}"
     return None
 
