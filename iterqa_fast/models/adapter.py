@@ -13,6 +13,7 @@ from .reader import PADDING_LOGIT
 
 _INPUTS = ("passage_ids", "passage_lengths", "question_ids", "question_lengths")
 _SPELLINGS = ("passage_spellings", "question_spellings")
+TOKEN_VECTORS = ("passage_vectors", "question_vectors")
 
 
 class Adapter(nn.Module):
@@ -101,7 +102,8 @@ class Adapter(nn.Module):
                 _padding(ids, lengths), self.unknown_id
             )
             arguments += [ids, lengths.clamp(min=1)]
-        return function(*arguments, **dict(zip(_SPELLINGS, inputs[4:] if spelt else ())))
+        spellings = dict(zip(_SPELLINGS, inputs[4:] if spelt else ()))
+        return function(*arguments, **spellings, **dict(zip(TOKEN_VECTORS, inputs[6:])))
 
 
 def own_names(model: nn.Module) -> list[str]:

@@ -65,17 +65,19 @@ class SpanModel(nn.Module):
         question_lengths: Integers,
         passage_spellings: Tensor | None = None,
         question_spellings: Tensor | None = None,
-        *,
+        *vectors: Tensor,
         capacity: tuple[int, int] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Ids [B, M] and [B, N], lengths [B] -> start and end logits [B, M], -1e30 at padding.
 
         The spellings, uint8 [B, M, 16] and [B, N, 16], are for a model that reads characters.
+        `vectors`, [B, M, E] and [B, N, E], stand in for those that the ids would look up.
         `capacity` fixes the number of passage and of question rows, and with it every shape, as
         a CUDA graph needs. Each must hold the batch's real tokens.
         """
         inputs = (passage_ids, passage_lengths, question_ids, question_lengths)
-        logits, at_p = self._logits(*inputs, passage_spellings, question_spellings, capacity, None)
+        spellings = (passage_spellings, question_spellings)
+        logits, at_p = self._logits(*inputs, *spellings, vectors, capacity, None)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         start, end = at_p.scatter(logits.T, PADDING_LOGIT)
         return start, end
@@ -88,11 +90,12 @@ class SpanModel(nn.Module):
         question_lengths: Integers,
         passage_spellings: Tensor | None = None,
         question_spellings: Tensor | None = None,
+        *vectors: Tensor,
     ) -> dict[str, Tensor]:
         """Each round's passage-to-question weights [B, M, N], by name and in order."""
         maps: dict[str, Tensor] = {}
         inputs = (passage_ids, passage_lengths, question_ids, question_lengths)
-        self._logits(*inputs, passage_spellings, question_spellings, None, maps)
+        self._logits(*inputs, passage_spellings, question_spellings, vectors, None, maps)
         return maps
 
     def choose_tuned_words(self, frequencies: Tensor) -> None:
@@ -115,6 +118,7 @@ class SpanModel(nn.Module):
         q_lengths: Integers,
         p_spellings: Tensor | None,
         q_spellings: Tensor | None,
+        vectors: tuple[Tensor, ...],
         capacity: tuple[int, int] | None,
         maps: Maps,
     ) -> tuple[Tensor, Ragged]:
@@ -125,6 +129,11 @@ class SpanModel(nn.Module):
         if p_ids.shape[0] != q_ids.shape[0]:
             raise ValueError(f"got {p_ids.shape[0]} passages but {q_ids.shape[0]} questions")
         (p, at_p), (q, at_q) = embed(self.vectors, passages, questions)
+        if vectors:
+            p, q = (
+                nn.functional.pad(given.flatten(0, 1), (0, 0, 0, 1))[at.places].to(p.dtype)
+                for given, at in zip(vectors, (at_p, at_q), strict=True)
+            )
         config = self.config
         kinds = {"word_matches": config.match_features, "spelling_matches": config.spelling_matches}
         if config.rich_inputs:
