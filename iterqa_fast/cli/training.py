@@ -43,6 +43,13 @@ def train(
     vectors: Annotated[
         str | None, _data("Word vectors, or new words for --from. Default: GloVe 100d.")
     ] = None,
+    word_pieces: Annotated[
+        bool | None,
+        option_in("Data", "Make every word's vector from MiniLM's word pieces.", "--word-pieces"),
+    ] = None,
+    piece_dimensions: Annotated[
+        int | None, option_in("Data", "The width of those vectors. Default: 100.")
+    ] = None,
     model: Annotated[
         str | None,
         _model(

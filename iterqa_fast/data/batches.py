@@ -48,4 +48,23 @@ class SpeltBatch(NamedTuple):
         return (*Batch(*self[:6]).inputs, self.passage_spellings, self.question_spellings)
 
 
-AnyBatch = Batch | SpeltBatch
+class VectorBatch(NamedTuple):
+    """A `SpeltBatch`, and each token's vector: float32 `[B,M,E]` and `[B,N,E]`, 0 at padding."""
+
+    passage_ids: Tensor
+    passage_lengths: Tensor
+    question_ids: Tensor
+    question_lengths: Tensor
+    starts: Tensor
+    ends: Tensor
+    passage_spellings: Tensor
+    question_spellings: Tensor
+    passage_vectors: Tensor
+    question_vectors: Tensor
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return (*self[:4], *self[6:])
+
+
+AnyBatch = Batch | SpeltBatch | VectorBatch

@@ -20,13 +20,14 @@ import torch
 from iterqa_fast.data.corpus import Corpus
 from iterqa_fast.data.examples import Example, GoldAnswer
 from iterqa_fast.data.files import FilePath, locate
+from iterqa_fast.data.lexicon import Lexicon
 from iterqa_fast.data.placing import LABELLING
 from iterqa_fast.data.squad import read_examples
 from iterqa_fast.data.vectors import WordVectors, read_vectors
 from iterqa_fast.writing import DRAFTS, replacing
 
 # Raise this when the tokeniser, a reader or an entry's layout changes.
-_FORMAT = 5
+_FORMAT = 6
 _HASHED_BYTES = 64 << 20
 _KEPT_ENTRIES = 12
 
@@ -56,18 +57,22 @@ def load_corpus(path: FilePath, vectors: WordVectors) -> tuple[Corpus, list[str]
 
     Unanswerable questions are kept if `vectors` has the marker to point at.
     """
-    rules = repr((LABELLING, vectors.tokenizer, vectors.no_answer, vectors.spelt))
+    spelt = vectors.keeps_spellings
+    rules = repr((LABELLING, vectors.tokenizer, vectors.folds, vectors.no_answer, spelt))
     entry = _entry(path, "corpus", [rules, *vectors.words])
     if arrays := _fetch(entry):
+        ids, new_words = torch.from_numpy(arrays["ids"]), _from_json(arrays["new_words"])
         corpus = Corpus(
             examples=_unpack_examples(_from_json(arrays["examples"])),
-            ids=torch.from_numpy(arrays["ids"]),
+            ids=ids,
             characters=arrays["characters"],
             table=torch.from_numpy(arrays["table"]),
             known_words=len(vectors.words),
             tokenizer=vectors.tokenizer,
             no_answer=vectors.no_answer,
-            spellings=torch.from_numpy(arrays["spellings"]) if vectors.spelt else None,
+            spellings=torch.from_numpy(arrays["spellings"]) if spelt else None,
+            new_words=new_words,
+            lexicon=Lexicon.of(ids, new_words, vectors),
         )
         return corpus, _from_json(arrays["notices"])
     examples, notices = read_examples(path, keep_unanswerable=vectors.no_answer)
@@ -77,6 +82,7 @@ def load_corpus(path: FilePath, vectors: WordVectors) -> tuple[Corpus, list[str]
         "ids": corpus.ids.numpy(),
         "characters": corpus.characters,
         "table": corpus.table.numpy(),
+        "new_words": _to_json(corpus.new_words),
         "notices": _to_json(notices),
     }
     if corpus.spellings is not None:

@@ -1,7 +1,8 @@
 """Examples as flat tensors, from which a batch is cut by indexing alone.
 
 An id below `V` is a row of the word vectors. Each distinct unknown word has its own id from `V`
-upwards, so that a model can still tell that two texts share it.
+upwards, so that a model can still tell that two texts share it. With word pieces such a word has a
+vector too, so a batch brings its tokens' vectors with it.
 
 For a model that can abstain, token 0 of every passage is the marker, whose id is `V - 1`. It is not
 stored: such a passage begins one position early, and `batch` writes the marker over what is there.
@@ -11,7 +12,7 @@ import hashlib
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -19,8 +20,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from iterqa_fast.data.batches import AnyBatch, Batch, SpeltBatch
+from iterqa_fast.data.batches import AnyBatch, Batch, SpeltBatch, VectorBatch
 from iterqa_fast.data.examples import Example
+from iterqa_fast.data.lexicon import Lexicon
 from iterqa_fast.data.spelling import spell
 from iterqa_fast.data.tokenizer import WordIds, tokenize
 from iterqa_fast.data.vectors import WordVectors
@@ -47,6 +49,8 @@ class Corpus:
         no_answer: whether passages begin with the marker. Their lengths then count it, and it is
             the gold span of an unanswerable question.
         spellings: uint8 `[T,LETTERS]`, each token as it was written, if the vectors ask for that.
+        new_words: the words whose ids are V and above, in that order.
+        lexicon: the vectors of all the words here, if they come from word pieces.
     """
 
     examples: list[Example]
@@ -57,6 +61,8 @@ class Corpus:
     tokenizer: str
     no_answer: bool = False
     spellings: Tensor | None = None
+    new_words: list[str] = field(default_factory=list)
+    lexicon: Lexicon | None = None
 
     @classmethod
     def encode(cls, examples: Iterable[Example], vectors: WordVectors) -> "Corpus":
@@ -74,15 +80,19 @@ class Corpus:
         table = np.array(rows, dtype=np.int64).reshape(-1, 6)
         if vectors.no_answer:
             _make_room_for_marker(table, examples)
+        ids = torch.from_numpy(np.array(store.ids, dtype=np.int32))
+        new_words = list(store.word_ids.unknown)
         return cls(
             examples=examples,
-            ids=torch.from_numpy(np.array(store.ids, dtype=np.int32)),
+            ids=ids,
             characters=np.stack([store.starts, store.ends], axis=1),
             table=torch.from_numpy(table),
             known_words=len(vectors.words),
             tokenizer=vectors.tokenizer,
             no_answer=vectors.no_answer,
-            spellings=torch.from_numpy(store.spellings()) if vectors.spelt else None,
+            spellings=torch.from_numpy(store.spellings()) if vectors.keeps_spellings else None,
+            new_words=new_words,
+            lexicon=Lexicon.of(ids, new_words, vectors),
         )
 
     def __len__(self) -> int:
@@ -106,6 +116,8 @@ class Corpus:
     def coverage(self) -> float:
         """The share of the encoded file's tokens that have a word vector."""
         tokens = self.ids[1:]
+        if self.lexicon:
+            return self.lexicon.count_with_vector(tokens) / max(len(tokens), 1)
         return int((tokens < self.known_words).sum()) / max(len(tokens), 1)
 
     def question_word_counts(self) -> Tensor:
@@ -126,7 +138,8 @@ class Corpus:
         """The same corpus, cutting its batches on `device`."""
         spellings = None if self.spellings is None else self.spellings.to(device)
         ids, table = self.ids.to(device), self.table.to(device)
-        moved = replace(self, ids=ids, table=table, spellings=spellings)
+        lexicon = self.lexicon.to(device) if self.lexicon else None
+        moved = replace(self, ids=ids, table=table, spellings=spellings, lexicon=lexicon)
         moved.__dict__["_host_table"] = self._host_table
         return moved
 
@@ -216,6 +229,17 @@ class Corpus:
         nothing waits for the host, so the call can be captured in a CUDA graph. A text longer than
         its width is cut there.
         """
+        return self.with_vectors(self.cut(indices, widths))
+
+    def with_vectors(self, batch: AnyBatch) -> AnyBatch:
+        """What `cut` gave, with its tokens' vectors if the model cannot look them up."""
+        if self.lexicon is None:
+            return batch
+        vectors = map(self.lexicon.look_up, (batch.passage_ids, batch.question_ids))
+        return VectorBatch(*batch, *vectors)
+
+    def cut(self, indices: Indices, widths: tuple[int, int] | None = None) -> AnyBatch:
+        """`batch` without any vectors, which are too large to cut many steps ahead."""
         chosen = torch.as_tensor(indices, dtype=torch.int64)
         if widths is None:
             host = self._host_table[chosen.cpu().numpy()]
@@ -289,7 +313,7 @@ class _TokenStore:
         self.ids = array("i", [0])
         self.starts = array("i", [0])
         self.ends = array("i", [0])
-        self._word_ids = WordIds(vectors.index, len(vectors.words), vectors.tokenizer)
+        self.word_ids = WordIds(vectors.index, len(vectors.words), folds=vectors.folds)
         self._tokenizer = vectors.tokenizer
         self._texts = [""]
         self._counts = [1]
@@ -300,7 +324,7 @@ class _TokenStore:
         self._texts.append(text)
         self._counts.append(len(tokens.words))
         offset = len(self.ids)
-        self.ids.extend([self._word_ids[word] for word in tokens.words])
+        self.ids.extend([self.word_ids[word] for word in tokens.words])
         self.starts.extend(tokens.starts)
         self.ends.extend(tokens.ends)
         return offset, len(tokens.words)

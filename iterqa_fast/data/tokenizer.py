@@ -126,18 +126,18 @@ def tokenize(text: str, rule: str = FOLDED) -> Tokens:
 class WordIds(dict[str, int]):
     """The id of any look-up word, for texts that a model reads together.
 
-    A word that `known` lacks takes the id of its folded form, if the rule folds. Each word that is
-    still unknown gets its own id from `first_unknown` upwards, so that two texts can share it.
+    A word that `known` lacks takes the id of its folded form, if `folds`. Each word that is still
+    `unknown` gets its own id from `first_unknown` upwards, so that two texts can share it.
     """
 
-    def __init__(self, known: Mapping[str, int], first_unknown: int, rule: str) -> None:
-        self._known, self._first_unknown, self._folds = known, first_unknown, rule == FOLDED
-        self._unknown: dict[str, int] = {}
+    def __init__(self, known: Mapping[str, int], first_unknown: int, *, folds: bool) -> None:
+        self._known, self._first_unknown, self._folds = known, first_unknown, folds
+        self.unknown: dict[str, int] = {}
 
     def __missing__(self, word: str) -> int:
         key = fold(word) if self._folds and word not in self._known else word
         if key in self._known:
             self[word] = self._known[key]
         else:
-            self[word] = self._unknown.setdefault(key, self._first_unknown + len(self._unknown))
+            self[word] = self.unknown.setdefault(key, self._first_unknown + len(self.unknown))
         return self[word]

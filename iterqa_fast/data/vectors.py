@@ -14,6 +14,7 @@ import torch
 from iterqa_fast.data.files import FilePath, open_binary
 from iterqa_fast.data.folding import fold
 from iterqa_fast.data.tokenizer import FOLDED, RULES
+from iterqa_fast.data.word_pieces import WordPieces
 from iterqa_fast.errors import InputError
 
 NO_ANSWER_WORD = "<no answer>"
@@ -34,6 +35,8 @@ class WordVectors:
     passage, and at which a model points to say that the passage has no answer.
     With `spelt`, a corpus also keeps each token's spelling, for a model that reads characters.
     `skipped_lines` counts the lines of their file whose word was white space or not text.
+    With `pieces`, the words are word pieces, from which any other word gets a vector too.
+    `projection` then made them from their table: see `piece_table`.
     """
 
     words: list[str]
@@ -42,12 +45,26 @@ class WordVectors:
     no_answer: bool = False
     spelt: bool = False
     skipped_lines: int = 0
+    pieces: WordPieces | None = None
+    projection: torch.Tensor | None = None
+
+    @property
+    def folds(self) -> bool:
+        """Whether a word without a row takes that of its folded form. Pieces have no need to."""
+        return self.tokenizer == FOLDED and not self.pieces
+
+    @property
+    def keeps_spellings(self) -> bool:
+        """A model takes its tokens' vectors after their spellings, so pieces bring both."""
+        return self.spelt or bool(self.pieces)
 
     @cached_property
     def index(self) -> dict[str, int]:
         """Word to row. "Paris" stands in for "paris", and "café" for "cafe", if that has no row."""
+        if self.pieces:
+            return {word: row for row, word in enumerate(self.words)}
         index = self._rows_by_lookup_form()
-        if self.tokenizer == FOLDED:
+        if self.folds:
             for row, word in enumerate(self.words):
                 index.setdefault(fold(word), row)
         return index
@@ -72,6 +89,14 @@ class WordVectors:
         marker = 0.5 - torch.arange(self.matrix.shape[1]) % 2
         matrix = torch.cat([self.matrix, marker[None].to(self.matrix)])
         return replace(self, words=[*self.words, NO_ANSWER_WORD], matrix=matrix, no_answer=True)
+
+    def agrees_with(self, other: "WordVectors") -> bool:
+        """Whether both give every word one vector. Two machines round a projection differently."""
+        if self.words != other.words or self.matrix.shape != other.matrix.shape:
+            return False
+        if self.pieces and other.pieces:
+            return self.matrix.allclose(other.matrix, atol=1e-3)
+        return self.pieces is other.pieces and self.matrix.equal(other.matrix)
 
     def extended(self, other: "WordVectors") -> "WordVectors":
         """These vectors, followed by those of `other` whose words have none of their own."""

@@ -11,7 +11,7 @@ from iterqa_fast.data import WordVectors
 from iterqa_fast.data.tokenizer import FORMAT_1, RULES
 from iterqa_fast.models.blueprints import is_class_name
 from iterqa_fast.runs.layout import ENSEMBLE
-from iterqa_fast.runs.settings import Settings
+from iterqa_fast.runs.settings import PIECE_SETTINGS, Settings
 
 Config = dict[str, Any]
 
@@ -85,13 +85,25 @@ def settings_of(config: Config) -> Settings:
 def describe_settings(settings: Settings) -> Config:
     """The keys from which `settings_of` gives `settings` back."""
     values = dataclasses.asdict(settings)
+    if not settings.word_pieces:  # A release without these settings can then still read the run.
+        values = {name: value for name, value in values.items() if name not in PIECE_SETTINGS}
     top = {name: values.pop(name) for name in ("model", "options", "no_answer")}
     return top | {"settings": values}
 
 
+def vector_owner(config: Config) -> Config:
+    """The config of the run whose vectors these are. An ensemble has its first member's."""
+    return config["members"][0] if config["model"] == ENSEMBLE else config
+
+
+def uses_word_pieces(config: Config) -> bool:
+    return settings_of(vector_owner(config)).word_pieces
+
+
 def vector_fingerprints(vectors: WordVectors) -> dict[str, str]:
-    """Digests of the matrix, and of the words in their order."""
+    """Digests of the matrix that a run stores, and of the words in their order."""
+    stored = vectors.matrix if vectors.projection is None else vectors.projection
     return {
-        "vectors": hashlib.sha256(vectors.matrix.contiguous().numpy().data).hexdigest(),
+        "vectors": hashlib.sha256(stored.contiguous().numpy().data).hexdigest(),
         "vocabulary": hashlib.sha256(json.dumps(vectors.words).encode()).hexdigest(),
     }

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from iterqa_fast.data import Example, WordVectors
+from iterqa_fast.data import Example, WordVectors, piece_table
 from iterqa_fast.data.vectors import NO_ANSWER_WORD
 from iterqa_fast.errors import InputError
 from iterqa_fast.runs.config import (
@@ -20,12 +21,13 @@ from iterqa_fast.runs.config import (
     NotInThisRelease,
     from_stored,
     to_stored,
+    uses_word_pieces,
     vector_fingerprints,
+    vector_owner,
 )
 from iterqa_fast.runs.layout import (
     BEST,
     CONFIG,
-    ENSEMBLE,
     FILES,
     FORMAT_VERSION,
     HOLDOUT,
@@ -133,6 +135,9 @@ class RunFolder:
         self.write(name, safetensors.torch.save(copies, metadata))
 
     def write_vectors(self, vectors: WordVectors) -> None:
+        if vectors.projection is not None:
+            self.write_tensors(VECTORS, {"projection": vectors.projection})
+            return
         self.write_json(VOCABULARY, vectors.words, indent=None)
         self.write_tensors(VECTORS, {"vectors": vectors.matrix})
 
@@ -196,28 +201,45 @@ class RunFolder:
     def read_vectors(self) -> WordVectors:
         """The run's vectors, which must be the very ones that its weights were trained on."""
         config = self.read_config()
-        with self.reading(VECTORS):
-            matrix = self.read_tensors(VECTORS)["vectors"]
-            if matrix.dim() != 2 or matrix.dtype != torch.float32 or not matrix.numel():
-                found = f"{matrix.dtype} {list(matrix.shape)}"
-                raise ValueError(f"expected float32 [words, width], found {found}")
+        if uses_word_pieces(config):
+            return self._read_piece_vectors(config)
+        matrix = self._read_matrix("vectors", "words")
         with self.reading(VOCABULARY):
             words = self.read_json(VOCABULARY)
             if not (isinstance(words, list) and set(map(type, words)) == {str}):
                 raise ValueError("expected a list of words")
         vectors = WordVectors(words, matrix, config["tokenizer"], config["no_answer"])
-
-        trained = config["members"][0] if config["model"] == ENSEMBLE else config
-        expected, digests = trained.get("fingerprints", {}), vector_fingerprints(vectors)
-        for key, name in (("vectors", VECTORS), ("vocabulary", VOCABULARY)):
-            if expected.get(key, digests[key]) != digests[key]:
-                raise _damaged(self.path / name, f"it differs from its fingerprint in {CONFIG}")
+        self._check_fingerprints(vectors, config, words_file=VOCABULARY)
         if len(words) != len(matrix):
             cause = f"it has {len(words):,} words for {len(matrix):,} vectors"
             raise _damaged(self.path / VOCABULARY, cause)
         if vectors.no_answer != (words[-1] == NO_ANSWER_WORD):
             raise _damaged(self.path / CONFIG, "no_answer is not what the run was trained with")
         return vectors
+
+    def _read_piece_vectors(self, config: Config) -> WordVectors:
+        projection = self._read_matrix("projection", piece_table.WIDTH)
+        vectors = replace(piece_table.piece_vectors(projection), tokenizer=config["tokenizer"])
+        vectors = vectors.with_marker(config["no_answer"])
+        self._check_fingerprints(vectors, config, words_file=CONFIG)
+        return vectors
+
+    def _read_matrix(self, key: str, rows: int | str) -> Tensor:
+        """`rows` is how many it must have or, if any number will do, what they are."""
+        with self.reading(VECTORS):
+            matrix = self.read_tensors(VECTORS)[key]
+            is_matrix = matrix.dim() == 2 and matrix.dtype == torch.float32 and matrix.numel()
+            if not is_matrix or (isinstance(rows, int) and len(matrix) != rows):
+                found = f"{matrix.dtype} {list(matrix.shape)}"
+                raise ValueError(f"expected float32 [{rows}, width], found {found}")
+        return matrix
+
+    def _check_fingerprints(self, vectors: WordVectors, config: Config, words_file: str) -> None:
+        expected = vector_owner(config).get("fingerprints", {})
+        digests = vector_fingerprints(vectors)
+        for key, name in (("vectors", VECTORS), ("vocabulary", words_file)):
+            if expected.get(key, digests[key]) != digests[key]:
+                raise _damaged(self.path / name, f"it differs from its fingerprint in {CONFIG}")
 
     def read_record(self, name: str) -> dict[str, Any]:
         """The record in a file of weights, as the arguments of a `Record`."""

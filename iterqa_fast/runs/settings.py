@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from iterqa_fast.data import piece_table
 from iterqa_fast.data.files import FilePath
 from iterqa_fast.errors import InputError
 
@@ -17,6 +18,8 @@ PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
 
 # No longer question can be answered.
 WHOLE_QUESTIONS = 1000
+
+PIECE_SETTINGS = ("word_pieces", "piece_dimensions")
 
 # Model options that have a flag, and so may stand beside the settings in a config file.
 _COMMON_OPTIONS = ("hidden_size", "dropout", "rounds")
@@ -54,6 +57,8 @@ class Settings:
     precision: str = "float32"
     no_answer: bool = False
     optimizer: str = "adam"
+    word_pieces: bool = False
+    piece_dimensions: int = 100
 
     def __post_init__(self) -> None:
         for spec in dataclasses.fields(self):
@@ -74,6 +79,8 @@ class Settings:
         for name in ("flat_share", "average_decay", "holdout"):
             self._require(name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")
         self._require("decay_rate", 0 < self.decay_rate <= 1, "above 0 and at most 1")
+        widest = piece_table.WIDTH
+        self._require("piece_dimensions", 0 < self.piece_dimensions <= widest, f"1 to {widest}")
         self._require("schedule", self.schedule in SCHEDULES, f"one of {', '.join(SCHEDULES)}")
         self._require("optimizer", self.optimizer in OPTIMIZERS, f"one of {', '.join(OPTIMIZERS)}")
         self._require("precision", self.precision in PRECISIONS, f"one of {', '.join(PRECISIONS)}")

@@ -117,10 +117,10 @@ def _check_members(folders: list[RunFolder], members: list[Reader]) -> None:
                 f"Only one of {folder.path} and {folders[0].path} can abstain. "
                 "Train all members with --no-answer, or none."
             )
-        if member.vectors.words != first.words or not member.vectors.matrix.equal(first.matrix):
+        if not member.vectors.agrees_with(first):
             raise InputError(
                 f"{folder.path} and {folders[0].path} have different word vectors. "
-                "Train every member with the same --vectors."
+                "Train every member with the same --vectors, or the same --word-pieces."
             )
         if not folder.has(HOLDOUT):
             raise InputError(

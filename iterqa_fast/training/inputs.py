@@ -112,8 +112,9 @@ def read_inputs(
 
     sizes = ", ".join(f"{len(c):,} {name}" for name, c in {"train": train, **scored}.items())
     count, width = vectors.matrix.shape
+    kind = "pieces" if vectors.pieces else "vectors"
     terminal.say(
-        f"Questions: {sizes}. Word vectors: {count:,} of width {width}, "
+        f"Questions: {sizes}. Word {kind}: {count:,} of width {width}, "
         f"covering {whole.coverage:.1%} of the training tokens."
     )
     return Inputs(vectors, whole, train, scored)

@@ -1,6 +1,7 @@
 """`iterqa train`: settles a run's settings, data and folder, and hands them to the trainer."""
 
 import dataclasses
+import inspect
 import shlex
 import tempfile
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ from iterqa_fast.console import Terminal
 from iterqa_fast.data import Corpus, WordVectors
 from iterqa_fast.data.files import locate
 from iterqa_fast.errors import InputError
-from iterqa_fast.models.adapter import Adapter
+from iterqa_fast.models.adapter import TOKEN_VECTORS, Adapter
 from iterqa_fast.models.blueprints import OptionError, is_class_name
 from iterqa_fast.models.reader import SpanModel
 from iterqa_fast.runs import outputs
@@ -138,6 +139,8 @@ def _prepare(
         vectors = read_plan_vectors(plan, terminal, vectors)
     settings = plan.settings
     model = _build(plan, vectors, folder if earlier else None)
+    if vectors.pieces and isinstance(model, Adapter):
+        _require_vector_arguments(model)
     vectors = dataclasses.replace(vectors, spelt=model.reads_spellings)
     inputs = read_inputs(plan.sources, vectors, settings, plan.format_version, terminal)
     _set_up(model, inputs.train, ranks.device)
@@ -186,6 +189,18 @@ def _build(plan: Plan, vectors: WordVectors, resumed: RunFolder | None) -> SpanM
         if resumed:
             raise unfit_options(resumed, error) from error
         raise
+
+
+def _require_vector_arguments(model: Adapter) -> None:
+    """A user's table has no row for a word of several pieces, which would be unknown to it."""
+    for name in ("forward", "attention_maps"):
+        method = getattr(model.module, name, None)
+        if method and not inspect.signature(method).parameters.keys() >= set(TOKEN_VECTORS):
+            raise InputError(
+                f"With --word-pieces, the {name} method of {model.name} must also take "
+                f"{' and '.join(f'{argument}=None' for argument in TOKEN_VECTORS)}, and read its "
+                "tokens' vectors from those. Add them, or train with --vectors."
+            )
 
 
 def _set_up(model: SpanModel | Adapter, train: Corpus, device: torch.device) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from iterqa_fast.console import Terminal
-from iterqa_fast.data import WordVectors, download, load_vectors
+from iterqa_fast.data import WordVectors, download, load_vectors, piece_table
 from iterqa_fast.data.demo import demo_task
 from iterqa_fast.data.tokenizer import FOLDED
 from iterqa_fast.errors import InputError
@@ -18,7 +18,7 @@ from iterqa_fast.runs.config import Config, settings_of
 from iterqa_fast.runs.folder import RunFolder
 from iterqa_fast.runs.layout import CONFIG, ENSEMBLE, FORMAT_VERSION
 from iterqa_fast.runs.rebuilding import find_blueprints
-from iterqa_fast.runs.settings import Settings
+from iterqa_fast.runs.settings import PIECE_SETTINGS, Settings
 from iterqa_fast.training.inputs import Sources
 from iterqa_fast.training.presets import DEFAULT_MODEL, preset
 
@@ -41,9 +41,15 @@ class Plan:
     format_version: int = FORMAT_VERSION
     tokenizer: str = FOLDED
 
+    def __post_init__(self) -> None:
+        if self.settings.word_pieces and self.sources.vectors:
+            raise InputError(
+                "This run's --word-pieces give every word its vector. Leave out --vectors."
+            )
+
 
 def new_plan(sources: Sources, changes: Mapping[str, Any], parent: str | None) -> Plan:
-    """The preset with `changes`. A fine-tuned run inherits its model, and `no_answer`."""
+    """The preset with `changes`. A fine-tuned run inherits model, vectors and `no_answer`."""
     inherited: dict[str, Any] = {}
     if parent is None:
         blueprint = find(changes.get("model", DEFAULT_MODEL))
@@ -58,6 +64,8 @@ def new_plan(sources: Sources, changes: Mapping[str, Any], parent: str | None) -
         raise InputError(
             "--no-answer chooses its threshold on the holdout, so --holdout must be above 0."
         )
+    if "piece_dimensions" in changes and not settings.word_pieces:
+        raise InputError("--piece-dimensions is the width of --word-pieces. Pass both, or neither.")
     return Plan(blueprint, settings, sources, parent and _absolute(parent))
 
 
@@ -76,7 +84,14 @@ def _inherited(parent: str, changes: Mapping[str, Any]) -> tuple[Blueprint, dict
                     f"{parent} has {name} {before[name]!r}, and its weights do not fit {value!r}. "
                     "Leave that setting out, or train without --from."
                 )
-    return blueprint, {name: config[name] for name in ("options", "no_answer")}
+    pieces = {name: getattr(settings_of(config), name) for name in PIECE_SETTINGS}
+    for name, value in pieces.items():
+        if changes.get(name, value) != value:
+            raise InputError(
+                f"{parent} has {name} {value!r}, and its weights do not fit {changes[name]!r}. "
+                "Leave that setting out, or train without --from."
+            )
+    return blueprint, pieces | {name: config[name] for name in ("options", "no_answer")}
 
 
 def _blueprint_to_continue(folder: RunFolder, config: Config, named: Model | None) -> Blueprint:
@@ -134,6 +149,8 @@ def read_plan_vectors(plan: Plan, terminal: Terminal, own: WordVectors | None) -
         vectors = own or RunFolder(plan.parent).read_vectors()
         if path:
             vectors = _with_new_words(vectors, path, terminal)
+    elif plan.settings.word_pieces:
+        vectors = piece_table.new_piece_vectors(plan.settings.piece_dimensions)
     elif plan.sources.demo:
         vectors = demo_task(0, 0).vectors
     else:

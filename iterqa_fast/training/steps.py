@@ -111,10 +111,11 @@ class PlainStep:
 
     def _execute(self, position: int) -> None:
         indices = self._batches[position]
-        self._learn(self.corpus.batch(indices[indices != _FILLER]), None)
+        self._learn(self.corpus.cut(indices[indices != _FILLER]), None)
 
     def _learn(self, batch: AnyBatch, capacity: Capacity | None) -> None:
         """All of a step that needs no other rank. This is what a graph captures."""
+        batch = self.corpus.with_vectors(batch)
         dtype = _AUTOCAST_TYPES.get(self.settings.precision)
         # Autocast's cache would keep casts made outside a capture alive inside it.
         with torch.autocast(self.ranks.device.type, dtype, dtype is not None, cache_enabled=False):
@@ -140,7 +141,7 @@ class StaticStep(PlainStep):
             int(corpus.question_lengths.max(initial=1)),
         )
         # A step's batch arrives by one copy, at addresses that never change.
-        sample = self.corpus.batch([0] * self.batch_size, self._widths)
+        sample = self.corpus.cut([0] * self.batch_size, self._widths)
         self._flat_batch = _joined(sample, 1)[0]
         parts = self._flat_batch.split([x.nbytes // self._flat_batch.itemsize for x in sample])
         views = (part.view(x.dtype).view_as(x) for part, x in zip(parts, sample))
@@ -167,7 +168,7 @@ class StaticStep(PlainStep):
 
     def _cut(self, indices: Tensor) -> Tensor:
         """Indices `[steps, B]` -> a row for each step, laid out as `_flat_batch`."""
-        batch = self.corpus.batch(indices.flatten().clamp(min=0), self._widths)
+        batch = self.corpus.cut(indices.flatten().clamp(min=0), self._widths)
         starts = batch.starts.masked_fill(indices.flatten() == _FILLER, IGNORED)
         return _joined(batch._replace(starts=starts), len(indices))
 

@@ -60,7 +60,7 @@ def test_every_setting_has_a_flag(files, tmp_path):
             "bidaf", {}, 2, 9, 0.02, "linear", 0.5, 7, 0.3, 4, 2.0, 0.1, 0.9, 40, 6, 0.2, 5, "tf32"
         )
     )
-    del values["options"], values["no_answer"]
+    del values["options"], values["no_answer"], values["word_pieces"], values["piece_dimensions"]
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
     iterqa("train", *files.flags, *flags, "--max-steps", 1, "--out", tmp_path)
     config = read_json(tmp_path / "config.json")

@@ -1,6 +1,6 @@
 """Answer questions with the exported model in this folder.
 
-    pip install numpy onnxruntime regex
+    pip install numpy onnxruntime regex    # and tokenizers, if the folder has pieces.npy
     python answer.py "Where does Ada live?" "Ada lives in New York."
 
 From Python, with this folder on the path: `Reader().answer(question, context)`.
@@ -16,7 +16,8 @@ import onnxruntime
 
 from iterqa_fast.answering.brackets import Brackets
 from iterqa_fast.data.spelling import spell
-from iterqa_fast.data.tokenizer import FORMAT_1, Tokens, WordIds, tokenize
+from iterqa_fast.data.tokenizer import FOLDED, FORMAT_1, Tokens, WordIds, tokenize
+from iterqa_fast.data.word_pieces import WordPieces
 
 
 class Reader:
@@ -26,6 +27,9 @@ class Reader:
         self.session = onnxruntime.InferenceSession(Path(folder, "model.onnx"))
         self.vocabulary = json.loads(Path(folder, "word_ids.json").read_bytes())
         self.rules = json.loads(Path(folder, "reader.json").read_bytes())
+        self.pieces = None
+        if self.rules.get("word_pieces"):
+            self.pieces = WordPieces(list(self.vocabulary), np.load(Path(folder, "pieces.npy")))
 
     def answer(self, question: str, context: str) -> dict[str, Any]:
         """The best span's "score", "start", "end" and "answer", which is empty if there is none."""
@@ -55,7 +59,8 @@ class Reader:
     def _log_probabilities(self, **texts: tuple[str, Tokens]) -> np.ndarray:
         """[2, M]: of the start and of the end at each token, the no-answer marker included."""
         rule = self.rules["tokenizer"]
-        word_ids = WordIds(self.vocabulary, self.rules["first_unknown_id"], rule)
+        folds = rule == FOLDED and not self.pieces
+        word_ids = WordIds(self.vocabulary, self.rules["first_unknown_id"], folds=folds)
         feed = {}
         for name, (text, tokens) in texts.items():
             ids, spans = [word_ids[w] for w in tokens.words], [*zip(tokens.starts, tokens.ends)]
@@ -65,6 +70,10 @@ class Reader:
             feed[f"{name}_lengths"] = np.array([len(ids)], dtype=np.int64)
             starts, ends = zip(*spans or [(0, 0)])
             feed[f"{name}_spellings"] = spell(text, starts, ends, rule)[None]
+            if self.pieces:
+                marker = self.pieces.rows[ids[: len(ids) - len(tokens.words)]]
+                vectors = np.concatenate([marker, self.pieces.vectors(tokens.words)])
+                feed[f"{name}_vectors"] = (vectors if ids else self.pieces.rows[:1])[None]
         wanted = {given.name: feed[given.name] for given in self.session.get_inputs()}
         logits = np.concatenate(self.session.run(None, wanted))
         return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)

@@ -25,6 +25,7 @@ INPUTS = {
     "question_lengths": ("batch",),
 }
 SPELLINGS = {"passage_spellings": ("batch", "passage"), "question_spellings": ("batch", "question")}
+VECTORS = {"passage_vectors": ("batch", "passage"), "question_vectors": ("batch", "question")}
 OUTPUTS = {"start_logits": ("batch", "passage"), "end_logits": ("batch", "passage")}
 
 _MOST_BYTES = 2 * 10**9
@@ -45,8 +46,11 @@ class _TensorsOnly(nn.Module):
         return self.model(*inputs)
 
 
-def to_onnx(model: nn.Module, words: int) -> bytes:
-    """The serialised graph of `model`, which is on the CPU and knows that many words."""
+def to_onnx(model: nn.Module, words: int, vector_width: int = 0) -> bytes:
+    """The serialised graph of `model`, which is on the CPU and knows that many words.
+
+    With `vector_width`, the graph takes each token's vector as an input.
+    """
     try:
         import onnx  # noqa: F401 (torch's exporter needs it)
         import onnxruntime
@@ -60,11 +64,11 @@ def to_onnx(model: nn.Module, words: int) -> bytes:
             f"The weights and word vectors take {size / 1e9:.1f} GB, and an ONNX file holds "
             f"{_MOST_BYTES / 1e9:.0f} GB. Train with fewer --vectors, such as the most frequent."
         )
-    batches = [_example(model, *lengths, words) for lengths in _CHECKED]
+    batches = [_example(model, *lengths, words, vector_width) for lengths in _CHECKED]
     with torch.no_grad():
         logits = [torch.stack(model(*inputs.values())).numpy() for inputs in batches]
     try:
-        content = _trace(model, words)
+        content = _trace(model, words, vector_width)
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
         for inputs, expected in zip(batches, logits):
             _check(session, inputs, expected)
@@ -80,12 +84,11 @@ def to_onnx(model: nn.Module, words: int) -> bytes:
     return content
 
 
-def _trace(model: nn.Module, words: int) -> bytes:
+def _trace(model: nn.Module, words: int, vector_width: int) -> bytes:
     file = io.BytesIO()
-    inputs = _example(model, *_TRACED, words)
-    axes = {
-        name: dict(enumerate((INPUTS | SPELLINGS | OUTPUTS)[name])) for name in (*inputs, *OUTPUTS)
-    }
+    inputs = _example(model, *_TRACED, words, vector_width)
+    sizes = INPUTS | SPELLINGS | VECTORS | OUTPUTS
+    axes = {name: dict(enumerate(sizes[name])) for name in (*inputs, *OUTPUTS)}
     # The tracer warns of each check on a shape. `_check` shows whether it has fixed any.
     with warnings.catch_warnings(action="ignore"), use_backend("reference"), _transposes():
         torch.onnx.export(
@@ -126,11 +129,11 @@ def _check(session: Any, inputs: dict[str, Tensor], expected: np.ndarray) -> Non
 
 
 def _example(
-    model: nn.Module, passages: list[int], questions: list[int], words: int
+    model: nn.Module, passages: list[int], questions: list[int], words: int, vector_width: int
 ) -> dict[str, Tensor]:
     """The inputs for texts with these lengths. They have shared words and unknown ones."""
     generator = torch.Generator().manual_seed(0)
-    inputs, spellings = [], []
+    inputs, spellings, vectors = [], [], []
     for lengths in (passages, questions):
         shape = (len(lengths), max(lengths))
         ids = torch.randint(max(words - 8, 0), words + 2, shape, generator=generator)
@@ -139,4 +142,7 @@ def _example(
         spellings.append(
             torch.from_numpy(spell("aAaAaaAaa", starts, starts + sizes)).view(*shape, -1)
         )
+        vectors.append(torch.randn(*shape, vector_width, generator=generator))
+    if vector_width:
+        return dict(zip(INPUTS | SPELLINGS | VECTORS, inputs + spellings + vectors))
     return dict(zip([*INPUTS, *(SPELLINGS if model.reads_spellings else ())], inputs + spellings))
