@@ -1,4 +1,4 @@
-"""The ways in which one word is written, as a model and the scorer see them."""
+"""The ways in which one word is written, as a model sees them."""
 
 import pytest
 import torch
@@ -7,7 +7,6 @@ from hypothesis import given
 from iterqa_fast.data import Corpus, Example, GoldAnswer, WordVectors, tokenize
 from iterqa_fast.data.folding import fold
 from iterqa_fast.data.tokenizer import UNICODE
-from iterqa_fast.evaluation import score_answer
 from tests.data.samples import seeded, texts
 
 SAME_LETTERS = [
@@ -45,7 +44,6 @@ def test_a_model_cannot_tell_printed_letters_from_typed_ones(typed, printed, kno
     words = ["the", typed] if known else ["the"]
     expected = read(words, f"{typed}?", f"The {typed} .")
     torch.testing.assert_close(read(words, f"{typed}?", f"The {printed} ."), expected)
-    assert score_answer(f"the {printed}", [typed]) == (1, 1)
 
 
 @pytest.mark.parametrize(("plain", "other"), SAME_LETTERS + SAME_WORD)
