@@ -178,7 +178,11 @@ class Match(Cell):
         self.cell = nn.LSTMCell(inputs + hidden, hidden)
 
     def forward(self, x, state, q, mask):
-        g = self.w_q(q) + self.w_p(x).unsqueeze(1).expand_as(q) + self.w_r(state[0])[:, None]
+        g = (
+            self.w_q(q)
+            + self.w_p(x).unsqueeze(1).expand_as(q)
+            + self.w_r(state[0][:, None].expand_as(q))
+        )
         alpha = F.softmax(g.tanh() @ self.v - 1e30 * (1 - mask.to(g.dtype)), dim=-1)
         return self.cell(torch.cat([x, (alpha.unsqueeze(-1) * q).sum(1)], 1), state)
 

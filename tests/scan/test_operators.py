@@ -25,8 +25,10 @@ CONTINUOUS = {
     "smooth units": lambda a, b: F.silu(a) + F.gelu(b) + F.gelu(a, approximate="tanh") + F.mish(b),
     "softplus": lambda a, b: F.softplus(30 * a) / 30 + F.softplus(b, 2) + F.logsigmoid(a),
     "relu": lambda a, b: a.relu() + F.leaky_relu(b, 0.2) + F.prelu(a, a.new_full([1], 0.3)),
-    "elu": lambda a, b: F.elu(a, 0.7) + F.selu(b),
+    "elu": lambda a, b: F.elu(a, 0.7) + F.selu(b) + F.celu(a, 2),
     "hard units": lambda a, b: F.hardtanh(a) + F.relu6(4 * b) + F.hardsigmoid(3 * a),
+    "hard swish": lambda a, b: F.hardswish(3 * a) * b,
+    "logaddexp": torch.logaddexp,
     "clamp": lambda a, b: a.clamp(-1, 1) + b.clamp(min=0) + a.clamp_max(0.5) + b.clamp_min(-1),
     "abs": lambda a, b: a.abs() * b,
     "maximum": lambda a, b: torch.maximum(a, b) - 2 * torch.minimum(a, b),
@@ -125,6 +127,7 @@ def random_program(seed):
     choices = random.Random(seed)
     with_tensors = {
         "linear": lambda a, b, w, q: F.linear(a, w, w[0]),
+        "einsum": lambda a, b, w, q: torch.einsum("bi,oi->bo", a, w),
         "joined linear": lambda a, b, w, q: torch.cat([a, b], 1) @ torch.cat([w, w.T]),
         "dot attention": lambda a, b, w, q: ((a[:, None] @ q.mT).softmax(2) @ q)[:, 0],
         "additive attention": lambda a, b, w, q: (

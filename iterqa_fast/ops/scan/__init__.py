@@ -2,6 +2,7 @@
 
     op           checks a call, and chooses between the kernels and the loop
     recording    watches the first step, and lists what it computes from its inputs and state
+    recorder     the dispatch mode that does the listing, as the nodes of `graph`
     substitutes  hands it plain operators for those that torch fuses on a GPU
     snapshot     notices what a step changes in Python
     separation   which operators keep sequences apart

@@ -77,13 +77,12 @@ class FusedScan(torch.autograd.Function):
             jobs, seeds, remaining = [], [], iter(gate.as_rows(grads))
             needs = _filled(ctx.outlines, iter(needed))
             for job, need, rows in zip(_filled(ctx.outlines, iter(tensors)), needs, saved):
+                wanted = tuple(map(bool, need.inputs))
                 dy, *d_states = islice(remaining, 1 + len(job.states))
                 others = [(rows, (tokens.rows, passes.saved_width(job.program)))]
                 others += [(dy, (tokens.rows, job.program.outputs[0].size))]
                 jobs.append(_admit(tokens, job._replace(states=d_states), others))
-                seeds.append(
-                    passes.Seeds(gate.as_rows([rows])[0], dy, d_states, tuple(need.inputs))
-                )
+                seeds.append(passes.Seeds(gate.as_rows([rows])[0], dy, d_states, wanted))
             kernel = backends.kernel(ctx.backend, "scan")
             gradients = passes.backward(kernel.run, tokens, jobs, seeds)
         return None, None, None, None, *[d for each in gradients for d in each]

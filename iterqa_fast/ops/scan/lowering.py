@@ -124,8 +124,12 @@ class _Lowering:
             result = self._moved(node) or self._computed(node)
         except _TooManyAxesError:
             raise UnfusableError(f"calls {node.name} on over two axes of a sequence") from None
+        if node.name == "blank":
+            raise UnfusableError("draws a mask of the size N × D at each step")
         if result is None:
-            raise UnfusableError(f"calls {node.name} in {node.dtype}, which no kernel has")
+            raise UnfusableError(
+                f"calls {node.name} in {node.dtype}, which no kernel does in a loop"
+            )
         return result
 
     def _moved(self, node: Node) -> Value | None:
@@ -177,7 +181,9 @@ class _Lowering:
             a, b = (_sliced(x, shape, axis, k * shape[axis] // 2, x.size // 2) for k in range(2))
             return a * rules.sigmoid(b)
         if name in ("mm", "mv"):
-            return self._product(arguments[0], arguments[1].reshape(len(arguments[1]), -1))
+            rows, weight = arguments
+            weight = weight[0] if weight.dim() > 2 else weight.reshape(len(weight), -1)
+            return self._product(rows, weight)
         if name == "bmm":
             return self._batched_product(*arguments)
         if name in ("addmm", "baddbmm"):
@@ -219,6 +225,8 @@ class _Lowering:
         is_joined = joined.name == "cat" and joined.shape[-1] == depth
         if is_joined and separation.axes("cat", joined.arguments, rank) == [rank - 1]:
             parts = joined.operands
+        elif joined.name in separation.REPEATS and joined.shape[-1] == depth:
+            parts = [joined]
         weights = weight.split([x.shape[-1] for x in parts]) if parts[1:] else [weight]
         terms = map(self._partial_product, parts, weights)
         return values.broadcast(functools.reduce(operator.add, terms), (rows, columns))

@@ -75,6 +75,11 @@ def _expm1(x: Value) -> Value:
     return tanh(x * 0.5) * (exp(x) + 1)
 
 
+def _logaddexp(a: Value, b: Value) -> Value:
+    gap = where(eq(a, b), 0, a - b)  # also between equal infinities
+    return maximum(a, b) + apply("log1p", exp(gap * -_sign(gap)))
+
+
 def _elu(x: Value, alpha: float, scale: float, input_scale: float) -> Value:
     is_positive = lt(0, x)
     return where(is_positive, x, _expm1(where(is_positive, 0, x) * input_scale) * alpha) * scale
@@ -130,6 +135,7 @@ POINTWISE: dict[str, Callable[..., Value]] = {
     "rsqrt": lambda x: 1 / sqrt(x),
     "pow": _pow,
     "expm1": _expm1,
+    "logaddexp": _logaddexp,
     "addcmul": lambda x, a, b, value: x + a * b * value,
     "addcdiv": lambda x, a, b, value: x + a / b * value,
     "lerp": lambda a, b, w: where(lt(w, 0.5), a + (b - a) * w, b - (b - a) * (1 - w)),
@@ -148,7 +154,9 @@ POINTWISE: dict[str, Callable[..., Value]] = {
     "_prelu_kernel": _leaky_relu,
     "hardtanh": _hardtanh,
     "hardsigmoid": lambda x: _hardtanh(x, -3, 3) / 6 + 0.5,
+    "hardswish": lambda x: x * (_hardtanh(x, -3, 3) / 6 + 0.5),
     "elu": _elu,
+    "celu": lambda x, alpha: _elu(x, alpha, 1, 1 / alpha),
     "gelu": _gelu,
     "silu": lambda x: x * sigmoid(x),
     "mish": lambda x: x * tanh(_softplus(x)),

@@ -34,7 +34,7 @@ REARRANGEMENTS = {
 _POINTWISE = DRAWS | {
     *("_to_copy", "copy", "fill", "zero", "detach", "masked_fill", "floor_divide"),
     *("lt", "le", "gt", "ge", "eq", "ne", "threshold", "hardtanh", "hardsigmoid", "hardswish"),
-    *("leaky_relu", "elu", "gelu", "silu", "mish", "log_sigmoid_forward", "_prelu_kernel"),
+    *("leaky_relu", "elu", "celu", "gelu", "silu", "mish", "log_sigmoid_forward", "_prelu_kernel"),
 }
 _ALONG_AXES = {
     *(*SLICES, *JOINS, "transpose", "flip", "roll", "glu", "cumsum", "cumprod"),
