@@ -31,7 +31,8 @@ def claims(structure, fields, start="0"):
 def test_every_field_has_the_same_place_and_type():
     endings = ("Layout", "Spec", "Inputs", "Outputs", "Saved", "Logits")
     parts = {n: x for n, x in vars(contract).items() if isinstance(x, type) and n.endswith(endings)}
-    parts = {name: x for name, x in parts.items() if "Embed" not in name}  # only Triton has it
+    only_in_triton = ("Embed", "Pair", "Interaction", "NewtonSchulz")
+    parts = {name: x for name, x in parts.items() if not name.startswith(only_in_triton)}
     assert len(parts) > 15
     asserted = [claim for name, fields in parts.items() for claim in claims(f"Iq{name}", fields)]
     source = '#include <cstddef>\n#include <type_traits>\n#include "iterqa.h"\n'

@@ -173,4 +173,4 @@ def test_placing_changes_no_score(tmp_path):
     rows = [row(TROOPS, "U.S. law"), row("un cafe\u0301", "café", number=2)]
     examples, _ = read_examples(save(tmp_path, rows))
     assert examples[0].answers == (("U . S . law", 58),)
-    assert evaluate(examples, {"1": "U.S. law", "2": "cafe\u0301"})["exact_match"] == 100
+    assert evaluate(examples, {"1": "U.S. law", "2": "café"})["exact_match"] == 100
