@@ -68,7 +68,8 @@ def _encode(program: Program) -> _Encoded:
         table += _INSTRUCTION.pack(name.encode(), *domain, *itertools.chain(*map(fields, places)))
     instructions = torch.frombuffer(table, dtype=torch.int64).view(len(planned.instructions), -1)
     floats = torch.tensor([constants], dtype=torch.float32, device="cpu")
-    return _Encoded(instructions, buffers, floats.expand(2, -1), scratch)
+    for_all = floats.expand(2, -1)  # with a stride of zero, every sequence has this row
+    return _Encoded(instructions, buffers, for_all, scratch)
 
 
 def _described(job: Job, encoded: _Encoded) -> tuple[Any, ...]:
