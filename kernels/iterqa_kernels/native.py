@@ -34,13 +34,15 @@ def _packed(values: Sequence[Any]) -> bytes:
         value = pending.pop()
         if value is None:
             parts.append(_ABSENT)
+        elif isinstance(value, int):  # first, since a failed test for a tensor is slow
+            parts.append(_pack_integer(value))
         elif isinstance(value, tuple):
             pending += reversed(value)
         elif isinstance(value, Tensor):
             shape, dtype = value.shape, _DTYPES[value.dtype]
             cols, stride = (shape[1], value.stride()[0]) if len(shape) == 2 else (1, 1)
             parts.append(_pack_tensor(value.data_ptr(), shape[0], cols, stride, dtype))
-        else:
+        else:  # a float, or one of numpy's integers
             parts.append((_pack_float if isinstance(value, float) else _pack_integer)(value))
     return b"".join(parts)
 

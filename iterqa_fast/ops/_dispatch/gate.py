@@ -116,7 +116,7 @@ def as_rows(values: Iterable[Any]) -> list[Any]:
     """Each tensor among them as kernels take it: a vector or a matrix, with dense rows."""
     converted = []
     for x in values:
-        if isinstance(x, Tensor):
+        if x is not None and isinstance(x, Tensor):
             x = x.flatten(0, -2) if x.dim() > 2 else x
             if x.stride()[-1] != 1 or x.is_neg():
                 x = x.clone(memory_format=torch.contiguous_format)
