@@ -204,17 +204,19 @@ class Op:
             )
         *flat, _, backend = [s if x is None else x for s, x in zip(ctx.scalars, tensors)]
         results, d_outputs = list(tensors[len(ctx.scalars) :]), list(grads[: self._output_count])
-        needed, spec = list(ctx.needs_input_grad[:count]), self._unflatten(iter(flat))[0]
-        is_readable = traced or not gate.obstacle([*tensors, *d_outputs])
-        assert self.reference is not None
-        if self.is_own_backward:
-            run = partial(self, backend) if is_readable else self.reference
-            d_inputs = [None] if d_outputs[0] is None else run(spec, self._Inputs(*d_outputs))
-        elif is_readable and not torch.is_grad_enabled():
+        needed = list(ctx.needs_input_grad[:count])
+        is_readable = traced or not gate.obstacle(d_outputs)
+        if is_readable and not (self.is_own_backward or torch.is_grad_enabled()):
             run = self._backward_operator if traced else self._backward
             d_inputs = run(*flat, results, d_outputs, needed, backend)
+        elif self.is_own_backward and self.reference:
+            run = partial(self, backend) if is_readable else self.reference
+            spec = self._unflatten(iter(flat))[0]
+            d_inputs = [None] if d_outputs[0] is None else run(spec, self._Inputs(*d_outputs))
         else:
-            d_inputs = self._backward_by_reference(spec, flat[:count], d_outputs, needed)
+            if not traced:
+                gate.obstacle(tensors)  # raises if their memory has gone
+            d_inputs = self._backward_by_reference(*self._unflatten(iter(flat)), d_outputs, needed)
         return (*d_inputs, *[None] * (len(ctx.scalars) - count))
 
     def _backward_by_reference(
