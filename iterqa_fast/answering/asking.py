@@ -44,7 +44,9 @@ def read_documents(files: list[str], terminal: Terminal) -> list[str]:
     return texts
 
 
-def print_answers(answers: Sequence[Answer], files: list[str] | None, *, as_json: bool) -> None:
+def print_answers(
+    answers: Sequence[Answer], files: list[str] | None, *, as_json: bool, abstains: bool
+) -> None:
     """`files` has the names of the documents, if the answers come from a search."""
     rows = [dataclasses.asdict(answer) for answer in answers]
     for row, answer in zip(rows, answers):
@@ -54,7 +56,10 @@ def print_answers(answers: Sequence[Answer], files: list[str] | None, *, as_json
         print(json.dumps(rows, indent=2))
     elif not rows:
         cause = ": the passage has no words" if files is None else " in these documents"
-        Terminal(stderr=True).say(f"No answer{cause}.")
+        remedy = (
+            " --no-abstain gives the best guess, if there is one." if files and abstains else ""
+        )
+        Terminal(stderr=True).say(f"No answer{cause}.{remedy}")
     else:
         terminal = Terminal()
         for row in rows:

@@ -110,7 +110,8 @@ def ask(
     else:
         passage = read_passage() if context == "-" else context
         answers = reader.top_answers(question, passage, top_k, overlap=overlap, **rules)
-    print_answers(answers, files if paths else None, as_json=as_json)
+    abstains = abstain and reader.vectors.no_answer
+    print_answers(answers, files if paths else None, as_json=as_json, abstains=abstains)
 
 
 def _document_paths(documents: list[str] | None, more: list[str] | None) -> list[str]:

@@ -82,6 +82,7 @@ def test_restore_undoes_exactly_what_accelerate_did():
     assert iq.accelerate(model).converted == []
     report = iq.restore(model)
     assert (report.converted, list(report.left)) == (converted, ["ours"])
+    assert str(report).startswith("4 layers restored, 1 left")
     assert description() == before
     assert iq.restore(model).converted == []
 

@@ -28,15 +28,16 @@ class Report:
     runs: dict[str, str] = field(default_factory=dict)
     trials: dict[str, Trial] = field(default_factory=dict)
     advice: list[str] = field(default_factory=list)
+    verb: str = "converted"  # what the printed report says of those layers
 
     def __repr__(self) -> str:
-        verdicts = dict.fromkeys(self.converted, "converted") | self.runs | self.fallbacks
+        verdicts = dict.fromkeys(self.converted, self.verb) | self.runs | self.fallbacks
         verdicts |= {name: f"left: {why}" for name, why in self.left.items()}
         rows = [(shown(name), verdict) for name, verdict in verdicts.items()]
         width = max((len(name) for name, _ in rows), default=0)
         count, idle = len(self.converted), sum(name in self.fallbacks for name in self.converted)
         caveat = f" ({idle} will run as before)" if idle else ""
-        title = f"{count} layer{'s' * (count != 1)} converted{caveat}, {len(self.left)} left"
+        title = f"{count} layer{'s' * (count != 1)} {self.verb}{caveat}, {len(self.left)} left"
         lines = [title, *(f"  {name:{width}}  {verdict}" for name, verdict in rows)]
         lines += [textwrap.fill(f"Next: {a}", _WIDTH, subsequent_indent="  ") for a in self.advice]
         return "\n".join(lines)

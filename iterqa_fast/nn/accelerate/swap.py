@@ -71,7 +71,7 @@ def accelerate(
 
 def restore(model: nn.Module) -> Report:
     """Undo `accelerate`, in place. A layer that was built as a fused one stays."""
-    report = Report()
+    report = Report(verb="restored")
     for name, module in named_modules(model).items():
         if unmark(module):
             _swap_back(module)
