@@ -6,7 +6,7 @@ import torch
 import iterqa_fast as iq
 from bench import r_net as benchmark
 from examples.r_net import RNet
-from tests.commands import iterqa, metrics
+from tests.commands import iterqa, metrics, refusal
 
 pytestmark = pytest.mark.filterwarnings("error::iterqa_fast.ops.FallbackWarning")
 
@@ -18,6 +18,7 @@ def test_it_learns_on_the_fused_loop_and_answers(files, tmp_path):
     first, *_, last = (row["loss"] for row in metrics(tmp_path, "train"))
     assert last < 0.9 * first
     assert iq.load(tmp_path, model=RNet).answer("Who?", "Ada").text == "Ada"
+    assert "iq.nn.Recurrent" in refusal("export", tmp_path, *model, "--out", tmp_path / "onnx")
 
 
 def test_the_python_loop_takes_the_same_weights_to_the_same_logits_and_gradients():

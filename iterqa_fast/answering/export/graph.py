@@ -15,6 +15,7 @@ from iterqa_fast.answering.export.layers import traceable
 from iterqa_fast.data import spell
 from iterqa_fast.errors import InputError
 from iterqa_fast.models.adapter import own_names
+from iterqa_fast.nn import Recurrent
 from iterqa_fast.ops._dispatch.context import use_backend
 
 OPSET = 17
@@ -63,6 +64,11 @@ def to_onnx(model: nn.Module, words: int, vector_width: int = 0) -> bytes:
         raise InputError(
             f"The weights and word vectors take {size / 1e9:.1f} GB, and an ONNX file holds "
             f"{_MOST_BYTES / 1e9:.0f} GB. Train with fewer --vectors, such as the most frequent."
+        )
+    if any(isinstance(layer, Recurrent) for layer in model.modules()):
+        raise InputError(
+            "A model with iq.nn.Recurrent cannot be exported, because a trace would freeze its "
+            "loop at one length. Nothing was written. Answer with iq.load or iterqa predict."
         )
     batches = [_example(model, *lengths, words, vector_width) for lengths in _CHECKED]
     with torch.no_grad():
