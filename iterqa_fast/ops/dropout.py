@@ -66,7 +66,7 @@ _op, _shared_op = (
 
 def _backend(x: Any, rate: Any) -> str:
     """One of "cpu", "reference", and "stock": torch's, which serves or refuses all that is odd."""
-    if compat.is_exported():
+    if compat.is_exported() or context.state.records_a_cell:
         return "stock"
     is_plain = type(x) in (Tensor, torch.nn.Parameter)  # torch's result keeps any other class
     if not (is_plain and x.is_cpu and x.layout is torch.strided and not x.is_nested):

@@ -19,6 +19,15 @@ def without_padding(xs: Tensors, real: Tensor) -> Tensors:
     return [_select(real, x, x.new_zeros(())) for x in xs]
 
 
+def with_a_token_as_padding(rows: Tensor, real: Tensor) -> Tensor:
+    """Rows [R, ...], with the first real one wherever real [R] is False.
+
+    A cell may divide by a row of zeros, and a gradient of zero does not cancel the NaN.
+    """
+    first = real.int().argmax(0, keepdim=True)
+    return _select(real, rows, *without_padding([rows.detach()[first]], real[first]))
+
+
 def copied(state: Tensors) -> Tensors:
     return [part.clone(memory_format=torch.contiguous_format) for part in state]
 

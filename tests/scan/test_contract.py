@@ -89,6 +89,34 @@ def test_lengths_that_the_host_cannot_read(target, monkeypatch):
     check(target, "scan", problem.function, problem.inputs)
 
 
+@not_interpreted
+@pytest.mark.parametrize("is_readable", [True, False])
+def test_a_cell_that_divides_by_its_arguments_meets_no_padding(target, is_readable, monkeypatch):
+    monkeypatch.setattr(hoisting, "readable", lambda lengths: is_readable and lengths.is_cpu)
+
+    def cell(x, h, scale, w):
+        return torch.tanh(h / x + x / scale @ w)
+
+    def gradients(run, create_graph):
+        loss = sum(y.square().sum() for y in run())
+        first = torch.autograd.grad(loss, leaves, create_graph=create_graph)
+        return torch.autograd.grad(first[0].square().sum(), leaves) if create_graph else first
+
+    def fused():
+        with target.running("scan"):
+            return iq.ops.scan(cell, x, h, scale, w, lengths=[0, 1, 2])[:1]
+
+    def plain():
+        first = cell(x[1:, 0], h[1:], scale[1:], w)
+        return first, cell(x[2:, 1], first[1:], scale[2:], w)
+
+    shapes = (3, 3, 2), (3, 2), (3, 2), (2, 2)
+    leaves = [(torch.rand(shape, device=target.device) + 0.5).requires_grad_() for shape in shapes]
+    x, h, scale, w = leaves
+    for create_graph in (False, True):
+        torch.testing.assert_close(gradients(fused, create_graph), gradients(plain, create_graph))
+
+
 def test_lengths_in_any_form_and_changed_after_the_call():
     x, h = torch.randn(2, 3, 2, requires_grad=True), torch.zeros(2, 2)
     array = np.array([3, 1])
@@ -193,6 +221,9 @@ def test_whatever_changes_between_calls_is_seen():
     [
         lambda h: F.dropout(h, 0.5),
         lambda h: F.dropout(h, 0.5, inplace=True),
+        lambda h: iq.ops.dropout(h, 0.5),
+        iq.nn.Dropout(0.5),
+        iq.nn.Dropout(0.5, inplace=True),
         lambda h: 2 * h * (torch.rand_like(h) < 0.5),
         lambda h: 2 * h * (torch.randn(h.shape, device=h.device) < 0),
         lambda h: 2 * h * torch.bernoulli(torch.full_like(h, 0.5)),
@@ -216,10 +247,25 @@ def test_each_token_draws_a_mask_that_both_passes_share(target, batch, dropped):
         assert torch.equal(torch.autograd.grad(y.sum(), x, create_graph=create_graph)[0], y)
 
 
-def test_checkpointing_draws_the_same_masks():
-    def run(x):
-        return iq.ops.scan(lambda x, h: F.dropout(h + x, 0.5).tanh(), x, x[:, 0])[0]
+class Quantised(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        ctx.save_for_backward(weight)
+        return weight.sign()
 
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * (ctx.saved_tensors[0].abs() < 1)
+
+
+def test_checkpointing_records_the_same_step_and_draws_the_same_masks():
+    def cell(x, h):
+        return F.dropout(h @ Quantised.apply(weight) + x, 0.5).tanh()
+
+    def run(x):
+        return iq.ops.scan(cell, x, x[:, 0])[0]
+
+    weight = torch.randn(5, 5, requires_grad=True)
     x, gradients = torch.randn(3, 6, 5, requires_grad=True), []
     for wrapped in (run, lambda x: checkpoint(run, x, use_reentrant=False)):
         torch.manual_seed(0)

@@ -41,10 +41,13 @@ CONTINUOUS = {
     "norms": lambda a, b: a.norm(dim=1, keepdim=True) * b + b.norm(1, 1, True) + F.normalize(b + 3),
     "amax": lambda a, b: a.amax(1, keepdim=True) * b + b.amin(1)[:, None],
     "max": lambda a, b: a.max(1, keepdim=True).values * b + b.min(1)[0][:, None],
-    "softmax": lambda a, b: a.softmax(1) + b.log_softmax(-1),
+    "softmax": lambda a, b: a.softmax(1) + b.log_softmax(-1) * a.logsumexp(1, keepdim=True),
     "layer norm": lambda a, b: F.layer_norm(a, [WIDTH], eps=0.1) + F.rms_norm(b, [WIDTH], eps=0.1),
     "groups": lambda a, b: F.layer_norm(a.view(-1, 2, 3), [3], eps=0.1).flatten(1) * b,
     "slices": lambda a, b: torch.cat([a[:, -2:], b[:, 1:3], a[:, 3:5]], 1) * a[:, 2, None],
+    "strides": lambda a, b: torch.cat([a[:, 1::2], b[:, ::5], a[:, 4::3]], 1),
+    "strided rows": lambda a, b: a.view(-1, 3, 2)[:, ::2].sum(1).sum(1, True) * b,
+    "strided columns": lambda a, b: a.view(-1, 2, 3)[..., ::2].flatten(1)[:, 1:2] * b,
     "stack": lambda a, b: torch.stack([a, b], 2).view(-1, 2, WIDTH).softmax(1)[:, 1] * a,
     "transpose": lambda a, b: a.view(-1, 2, 3).transpose(1, 2).reshape(-1, WIDTH) * b,
     "outer": lambda a, b: (a[:, :, None] * b[:, None]).tanh().mT.amax(1) + b,
@@ -95,6 +98,7 @@ def test_all_operators_at_once(target):
 def test_infinities_and_nan_come_out_as_in_torch(target):
     def extremes(a):
         parts = a.exp(), a.log1p(), a.tanh(), a.sigmoid(), a.relu(), a.maximum(-a), a.softmax(1)
+        parts += a.nan_to_num(), a.nan_to_num(1, 2, 3), a.isnan().float(), a.logsumexp(1, True)
         return torch.cat([*parts, a.amax(1, True), a.max(1, True)[0]], 1)
 
     a = torch.tensor([[88.5, 89, -torch.inf, 1e-9], [torch.inf, -1, 0, 3], [1, torch.nan, 2, -3]])

@@ -16,6 +16,7 @@ class _State(threading.local):
     def __init__(self) -> None:
         self.in_block: str | None = None  # the name that `use_backend` has given
         self.records: list[dict[str, set[str]]] = []
+        self.records_a_cell = False  # `scan` does, and can fuse only torch's operators
 
 
 state = _State()

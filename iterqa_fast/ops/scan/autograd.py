@@ -117,15 +117,19 @@ def _in_pytorch(tokens: Tokens, job: Job) -> list[Tensor]:
     like, values = job.states[0], job.program.values()
     padder = Padder(tokens.layout, like.new_empty(tokens.rows, 0))
     by_token = [x for x in values if x.name == "token"]
+    # The first token stands in for padding, since the program may divide by a token's value.
+    firsts = [job.inputs[x.parameter][:1].detach().sum(0) for x in by_token]
 
     def step(inputs: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
+        real, *inputs = inputs
+        inputs = [torch.where(real, x, first) for x, first in zip(inputs, firsts)]
         known = dict(zip([*by_token, *job.program.states], [x[:, None] for x in (*inputs, *state)]))
         for x in values:
             if x not in known:
                 known[x] = _evaluated(x, [known[operand] for operand in x.operands], job)
         return [known[x].flatten(1) for x in job.program.updates]
 
-    xs = [padder.pad(job.inputs[x.parameter]) for x in by_token]
+    xs = [padder.mask[..., None], *[padder.pad(job.inputs[x.parameter]) for x in by_token]]
     y, final = reference.scan(step, xs, job.states, padder.mask, job.reverse)
     return [padder.unpad(y), *final]
 

@@ -139,11 +139,11 @@ class _Lowering:
             return values.source("state", node.output, node.size // self.step.batch)
         if name == "reshape":
             return self.value(arguments["self"])
-        if _is_view(node):
+        if name in separation.SLICES:
             x, shape = self._shaped(arguments["self"])
             (axis,) = separation.axes(name, arguments, len(shape))
-            start = _start_of_slice(node, shape[axis])
-            return _sliced(x, shape, axis, start, node.size // self.step.batch)
+            start, size = _start_of_slice(node, shape[axis]), node.size // self.step.batch
+            return _sliced(x, shape, axis, start, size, arguments.get("step", 1))
         if name in separation.JOINS:
             (axis,) = separation.axes(name, arguments, len(node.operands[0].shape))
             rows = math.prod(self._shape(node)[:axis])
@@ -277,8 +277,15 @@ def _times(x: Tensor, weight: Tensor) -> Tensor:
     return x.to(weight.dtype) @ weight
 
 
-def _sliced(x: Value, shape: Sequence[int], axis: int, start: int, size: int) -> Value:
+def _sliced(
+    x: Value, shape: Sequence[int], axis: int, start: int, size: int, step: int = 1
+) -> Value:
     """So many elements of x, from `start` on along an axis."""
     rows, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     columns = values.transposed(x.view(rows, x.size // rows))
-    return values.transposed(columns.view(size // rows, rows, start * inner * rows))
+    each = inner * rows  # the elements at one index
+    if step > 1:  # the first of every `step` indices, with zeros to complete the last group
+        groups = (size // each, step * each)
+        padded = values.join([columns, values.broadcast(0, (1, step * each))])
+        columns, start = _sliced(padded.view(*groups, start * each), groups, 1, 0, size), 0
+    return values.transposed(columns.view(size // rows, rows, start * each))

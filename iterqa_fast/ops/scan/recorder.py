@@ -295,12 +295,14 @@ class Recorder(compat.DispatchMode):
         if differentiable and x.is_floating_point():
             self._differentiable.add(node)
 
+    def is_fixed(self, x: Tensor) -> bool:
+        return _is_plain(x) and _memory(x) not in self._recorded
+
     def is_recomputed(self, old: Any, new: Any) -> bool:
         """Whether an attribute is made anew from fixed tensors, as `weight_norm` makes its own."""
         if not all(map(_is_plain, (old, new))):
             return False
-        is_fixed = _memory(new) in self._made and _memory(new) not in self._recorded
-        return is_fixed and _memory(old) not in self._used
+        return _memory(new) in self._made and self.is_fixed(new) and _memory(old) not in self._used
 
     def finish(self, after: Tensors) -> Step:
         updates = [mapped(self._operand(x), Tensor, self._context) for x in after]

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...reference.scan import Step as Function
 from ...reference.scan import Tensors
-from .._dispatch import compat
+from .._dispatch import compat, context
 from .graph import Step, UnfusableError
 from .recorder import Recorder
 from .snapshot import Snapshot
@@ -52,14 +52,16 @@ def record(
 
 @contextlib.contextmanager
 def _every_operator_shown() -> Iterator[None]:
-    """Autocast would take its weights from a cache, and TorchScript would fuse operators."""
-    caches = torch.is_autocast_cache_enabled()
+    """Autocast would use cached weights, TorchScript fuse operators, and our dropout its kernel."""
+    caches, is_nested = torch.is_autocast_cache_enabled(), context.state.records_a_cell
     torch.set_autocast_cache_enabled(False)
+    context.state.records_a_cell = True
     try:
         with torch.jit.optimized_execution(False):
             yield
     finally:
         torch.set_autocast_cache_enabled(caches)
+        context.state.records_a_cell = is_nested
 
 
 class _Watcher(TorchFunctionMode):
@@ -75,11 +77,14 @@ class _Watcher(TorchFunctionMode):
             recorder.refusal = UnfusableError(f"calls {name}")
         if recorder.is_busy or recorder.refusal:
             return function(*args, **kwargs or {})
-        if name == "__get__" and getattr(function.__self__, "__name__", "") == "data":
-            function = Tensor.detach
-        elif name in ("__get__", "__set__"):
+        is_read = name == "__get__"
+        if is_read or name == "__set__":
             name = getattr(function.__self__, "__name__", "")
-        if name in _UNSEEN:
+        if is_read and name == "data":
+            function = Tensor.detach
+        elif is_read and name == "requires_grad" and recorder.is_fixed(args[0]):
+            pass  # the answer holds for every step. A checkpoint asks, but only when it recomputes
+        elif name in _UNSEEN:
             recorder.refusal = UnfusableError(f"uses a tensor's {name}")
         recorder.is_in_python_call = True
         try:

@@ -100,6 +100,13 @@ def _leaky_relu(x: Value, slope: Operand) -> Value:
     return where(lt(0, x), x, x * slope)
 
 
+def _nan_to_num(x: Value, nan: float | None, high: float | None, low: float | None) -> Value:
+    most = torch.finfo(torch.float32).max
+    x = where(eq(x, math.inf), most if high is None else high, x)
+    x = where(eq(x, -math.inf), -most if low is None else low, x)
+    return where(eq(x, x), x, nan or 0)
+
+
 def _is_true(x: Operand) -> Value:
     return 1 - eq(x, 0)
 
@@ -111,6 +118,7 @@ LOGICAL: dict[str, Callable[..., Value]] = {
     "gt": lambda a, b: lt(b, a),
     "ge": lambda a, b: le(b, a),
     "ne": lambda a, b: 1 - eq(a, b),
+    "isnan": lambda x: 1 - eq(x, x),
     "_to_copy": lambda x, *options: _is_true(x),
     **dict.fromkeys(["logical_not", "bitwise_not"], lambda x: eq(x, 0)),
     **dict.fromkeys(["logical_and", "bitwise_and"], lambda a, b: _is_true(a) * _is_true(b)),
@@ -141,6 +149,7 @@ POINTWISE: dict[str, Callable[..., Value]] = {
     "lerp": lambda a, b, w: where(lt(w, 0.5), a + (b - a) * w, b - (b - a) * (1 - w)),
     "where": where,
     "masked_fill": lambda x, mask, value: where(mask, value, x),
+    "nan_to_num": _nan_to_num,
     "maximum": maximum,
     "minimum": lambda a, b: -maximum(-a, -b),
     "clamp": _clamp,
@@ -211,6 +220,11 @@ def _log_softmax(x: Value, reduced: Shape, *options: Any) -> Value:
     return _shifted(x, reduced) - log(total(exp(_shifted(x, reduced)), reduced))
 
 
+def _logsumexp(x: Value, reduced: Shape, *options: Any) -> Value:
+    top = _nan_to_num(apply("detach", greatest(x, reduced)), 0, 0, 0)
+    return top + log(total(exp(x - top), reduced))
+
+
 def layer_norm(x: Value, reduced: Shape, eps: float) -> Value:
     return (x - _mean(x, reduced)) * (1 / sqrt(_var(x, reduced, 0) + eps))
 
@@ -230,5 +244,6 @@ ALONG_AXES: dict[str, Callable[..., Value | tuple[Value, Value]]] = {
     "min": lambda x, reduced, positions: -_max(-x, reduced, positions),
     "_softmax": _softmax,
     "_log_softmax": _log_softmax,
+    "logsumexp": _logsumexp,
 }
 """They take x, the shape that it has once the axes are reduced, and the other arguments."""
