@@ -78,20 +78,20 @@ def _inherited(parent: str, changes: Mapping[str, Any]) -> tuple[Blueprint, dict
     # Whether a user's class and options fit is known only once the weights are loaded.
     if not (blueprint.own_class and is_class_name(config["model"])):
         before = {"model": config["model"], **blueprint.all_options(config["options"])}
-        for name, value in {"model": blueprint.name, **changes.get("options", {})}.items():
-            if name not in _FREE_OPTIONS and value != before.get(name, value):
-                raise InputError(
-                    f"{parent} has {name} {before[name]!r}, and its weights do not fit {value!r}. "
-                    "Leave that setting out, or train without --from."
-                )
+        wanted = {"model": blueprint.name, **changes.get("options", {})}
+        _require_fit(parent, before, {n: v for n, v in wanted.items() if n not in _FREE_OPTIONS})
     pieces = {name: getattr(settings_of(config), name) for name in PIECE_SETTINGS}
-    for name, value in pieces.items():
-        if changes.get(name, value) != value:
+    _require_fit(parent, pieces, {name: changes[name] for name in pieces if name in changes})
+    return blueprint, pieces | {name: config[name] for name in ("options", "no_answer")}
+
+
+def _require_fit(parent: str, before: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    for name, value in wanted.items():
+        if value != before.get(name, value):
             raise InputError(
-                f"{parent} has {name} {value!r}, and its weights do not fit {changes[name]!r}. "
+                f"{parent} has {name} {before[name]!r}, and its weights do not fit {value!r}. "
                 "Leave that setting out, or train without --from."
             )
-    return blueprint, pieces | {name: config[name] for name in ("options", "no_answer")}
 
 
 def _blueprint_to_continue(folder: RunFolder, config: Config, named: Model | None) -> Blueprint:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from iterqa_fast.nn import BiGRU, BiLSTM, MatchLSTM
 from iterqa_fast.nn.drop_in import DropIn
 from iterqa_fast.ops._dispatch.context import use_backend
+from iterqa_fast.ops.cells import GRU, LSTM, Cell
 from iterqa_fast.ops.layout import Layout, Padder
 
 
@@ -35,15 +36,16 @@ class _OnnxRecurrence(torch.autograd.Function):
 
 
 class _Recurrent:
-    """A stack of bidirectional layers. `gates` lists torch's gates in ONNX's order."""
+    """A stack of bidirectional layers."""
 
-    def __init__(self, original: Any, op: str, gates: list[int]) -> None:
-        self.op, self.hidden_size = op, original.hidden_size
+    def __init__(self, original: Any, cell: Cell) -> None:
+        self.op, self.hidden_size = cell.name.upper(), original.hidden_size
         self.layers = []
 
         def stacked(name: str) -> Tensor:
             both = torch.stack([getattr(original, name), getattr(original, f"{name}_reverse")])
-            return both.detach().unflatten(1, (len(gates), -1))[:, gates].flatten(1, 2)
+            blocks = both.detach().unflatten(1, (cell.blocks, -1))
+            return blocks[:, list(cell.onnx_order)].flatten(1, 2)
 
         for n in range(original.num_layers):
             biases = torch.cat([stacked(f"bias_ih_l{n}"), stacked(f"bias_hh_l{n}")], 1)
@@ -131,8 +133,8 @@ def _in_step_order(forward: Tensor, backward: Tensor) -> Tensor:
 
 
 _STAND_INS: dict[type, Callable[[Any], Any]] = {
-    BiLSTM: partial(_Recurrent, op="LSTM", gates=[0, 3, 1, 2]),
-    BiGRU: partial(_Recurrent, op="GRU", gates=[1, 0, 2]),
+    BiLSTM: partial(_Recurrent, cell=LSTM),
+    BiGRU: partial(_Recurrent, cell=GRU),
     MatchLSTM: _Matcher,
 }
 

@@ -19,8 +19,7 @@ from iterqa_kernels.contract import Call, Layout
 
 from . import backends, compat, context, gate, probes
 from .gate import TensorType
-
-Tensors = Sequence[Tensor | None]
+from .gradients import Tensors, by_reference
 
 _library = torch.library.Library("iterqa_fast", "DEF")
 _SCHEMA_TYPES = {int: "SymInt", float: "float", bool: "bool"}
@@ -216,28 +215,13 @@ class Op:
         else:
             if not traced:
                 gate.obstacle(tensors)  # raises if their memory has gone
-            d_inputs = self._backward_by_reference(*self._unflatten(iter(flat)), d_outputs, needed)
+            spec, inputs = self._unflatten(iter(flat))
+            d_inputs = by_reference(partial(self._in_pytorch, spec), inputs, d_outputs, needed)
         return (*d_inputs, *[None] * (len(ctx.scalars) - count))
 
-    def _backward_by_reference(
-        self, spec: Any, inputs: Sequence[Any], d_outputs: Tensors, needed: Sequence[bool]
-    ) -> Tensors:
-        """The inputs' gradients in plain PyTorch, which can differentiate or batch them."""
+    def _in_pytorch(self, spec: Any, inputs: Tensors) -> Tensors:
         assert self.reference is not None
-        again = torch.is_grad_enabled()
-        with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False):
-            # Aliases, or an input that derives from another would get that one's share too.
-            aliases: list[Any] = [x if x is None else x.view_as(x) for x in inputs]
-            exact = [x if x is None else x.float() for x in aliases]
-            outputs = self.reference(spec, self._Inputs(*exact))
-        pairs = [(y, d) for y, d in zip(outputs, d_outputs) if d is not None and y is not None]
-        pairs = [(y, d.to(y.dtype)) for y, d in pairs if y.requires_grad]
-        if not pairs:
-            return [None] * len(inputs)
-        wanted = [x for x, need in zip(aliases, needed) if need]
-        ys, seeds = zip(*pairs)
-        found = iter(torch.autograd.grad(ys, wanted, seeds, create_graph=again, allow_unused=True))
-        return [next(found) if need else None for need in needed]
+        return self.reference(spec, self._Inputs(*[x if x is None else x.float() for x in inputs]))
 
 
 def _allocate(like: Tensor, types: Sequence[TensorType]) -> Tensors:

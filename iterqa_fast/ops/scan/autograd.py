@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -17,6 +18,7 @@ from iterqa_kernels.scan.values import Value
 
 from ...reference import scan as reference
 from .._dispatch import backends, compat, gate
+from .._dispatch.gradients import by_reference
 from ..layout import Padder
 
 
@@ -72,8 +74,8 @@ class FusedScan(torch.autograd.Function):
         tensors, saved = tensors[: len(needed)], tensors[len(needed) :]
         with torch.autocast(tensors[0].device.type, enabled=False):
             if torch.is_grad_enabled() or compat.is_traced() or gate.obstacle(grads):
-                found = _backward_by_reference(tokens, ctx.outlines, tensors, grads, needed)
-                return None, None, None, None, *found
+                forward = partial(_replayed, tokens, ctx.outlines)
+                return None, None, None, None, *by_reference(forward, tensors, grads, needed)
             jobs, seeds, remaining = [], [], iter(gate.as_rows(grads))
             needs = _filled(ctx.outlines, iter(needed))
             for job, need, rows in zip(_filled(ctx.outlines, iter(tensors)), needs, saved):
@@ -88,29 +90,12 @@ class FusedScan(torch.autograd.Function):
         return None, None, None, None, *[d for each in gradients for d in each]
 
 
-def _backward_by_reference(
-    tokens: Tokens,
-    outlines: Sequence[Job],
-    tensors: Sequence[Tensor],
-    grads: Sequence[Tensor],
-    needed: Sequence[bool],
-) -> list[Tensor | None]:
-    """The gradients in plain PyTorch, which can differentiate or batch them.
+def _replayed(tokens: Tokens, outlines: Sequence[Job], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The forward pass in plain PyTorch.
 
     The loop runs the program, since the cell may have changed, and would draw other masks.
     """
-    again = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Aliases, or a tensor that derives from another would get that one's share too.
-        aliases = [x.view_as(x) for x in tensors]
-        outputs = [y for job in _filled(outlines, iter(aliases)) for y in _in_pytorch(tokens, job)]
-    pairs = [(y, d) for y, d in zip(outputs, grads) if y.requires_grad]
-    if not pairs:
-        return [None] * len(needed)
-    ys, seeds = zip(*pairs)
-    wanted = [x for x, need in zip(aliases, needed) if need]
-    found = iter(torch.autograd.grad(ys, wanted, seeds, create_graph=again, allow_unused=True))
-    return [next(found) if need else None for need in needed]
+    return [y for job in _filled(outlines, iter(tensors)) for y in _in_pytorch(tokens, job)]
 
 
 def _in_pytorch(tokens: Tokens, job: Job) -> list[Tensor]:
