@@ -14,18 +14,18 @@ def _select(real: Tensor, x: Tensor, otherwise: Tensor) -> Tensor:
     return torch.where(real.view(*real.shape, *[1] * (x.dim() - real.dim())), x, otherwise)
 
 
-def without_padding(xs: Tensors, real: Tensor) -> Tensors:
-    """Copies, which are zero where real [B] or [B, T] is False."""
-    return [_select(real, x, x.new_zeros(())) for x in xs]
-
-
-def with_a_token_as_padding(rows: Tensor, real: Tensor) -> Tensor:
-    """Rows [R, ...], with the first real one wherever real [R] is False.
+def stand_ins(xs: Tensors, real: Tensor) -> Tensors:
+    """What a cell gets at padding: the first real token [1, ...] of each x [B, T, ...], or zeros.
 
     A cell may divide by a row of zeros, and a gradient of zero does not cancel the NaN.
     """
-    first = real.int().argmax(0, keepdim=True)
-    return _select(real, rows, *without_padding([rows.detach()[first]], real[first]))
+    first = real[:, 0].int().argmax(0, keepdim=True) if len(real) else slice(0)
+    return [_select(real[first, 0], x.detach()[first, 0], x.new_zeros(())) for x in xs]
+
+
+def with_padding(xs: Tensors, real: Tensor, padding: Tensors) -> Tensors:
+    """Copies, which hold their `padding` where real [B] or [B, T] is False."""
+    return [_select(real, x, filler) for x, filler in zip(xs, padding)]
 
 
 def copied(state: Tensors) -> Tensors:
@@ -41,9 +41,11 @@ def scan(
     """
     positions, columns = range(real.shape[1]), [x.unbind(1) for x in xs]
     outputs, given = {}, copied(state)  # the cell may overwrite what it is given
+    padding = stand_ins(xs, real)
     for t in reversed(positions) if reverse else positions:
-        after = first or step(without_padding([x[t] for x in columns], real[:, t]), given)
+        after = first or step(with_padding([x[t] for x in columns], real[:, t], padding), given)
         given = [_select(real[:, t], new.to(old.dtype), old) for new, old in zip(after, state)]
         state, first = copied(given), ()
         outputs[t] = state[0]
-    return without_padding([torch.stack([outputs[t] for t in positions], 1)], real)[0], state
+    y = torch.stack([outputs[t] for t in positions], 1)
+    return _select(real, y, y.new_zeros(())), state

@@ -260,3 +260,16 @@ def test_these_need_no_fallback(wrap):
 
     with iq.use_backend("cpu"):
         torch.testing.assert_close(run_with(iq.ops.scan), run_with(plain_loop))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_cell_in_the_loop_that_divides_by_its_input_meets_no_padding(reverse):
+    def cell(x, h):
+        return Reversed.apply(torch.tanh(h @ w / x))
+
+    x, h, w = (torch.rand(shape).add(0.5).requires_grad_() for shape in [(3, 3, 2), (3, 2), (2, 2)])
+    with pytest.warns(iq.ops.FallbackWarning):
+        y, _ = iq.ops.scan(cell, x, h, lengths=[0, 1, 2], reverse=reverse)
+    alone = [x[b : b + 1, :b].flip(1) if reverse else x[b : b + 1, :b] for b in (1, 2)]
+    expected = sum(plain_loop(cell, xs, h[b : b + 1])[0].sum() for b, xs in zip((1, 2), alone))
+    torch.testing.assert_close(*(torch.autograd.grad(s, (x, h, w)) for s in (y.sum(), expected)))

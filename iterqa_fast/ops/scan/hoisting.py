@@ -12,7 +12,7 @@ from torch import Tensor
 
 from iterqa_kernels.scan.passes import Tokens
 
-from ...reference.scan import with_a_token_as_padding
+from ...reference.scan import stand_ins, with_padding
 from .._dispatch.checks import as_array, moved, readable
 from ..layout import Layout, grid
 from .graph import Node, Step, mapped
@@ -71,9 +71,9 @@ class Rows:
 
     def gathered(self, x: Tensor) -> Tensor:
         """[B, T, ...] -> [R, ...]."""
-        x = x.flatten(0, 1)
         if self.tokens.has_padding:
-            return with_a_token_as_padding(x, self._real.flatten())
+            [x] = with_padding([x], self._real, stand_ins([x], self._real))
+        x = x.flatten(0, 1)
         return x if self._places is None else x.index_select(0, self._places)
 
     def scattered(self, rows: Tensor) -> Tensor:

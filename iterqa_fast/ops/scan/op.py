@@ -187,7 +187,8 @@ class _Call:
     def first_step(self, cell: Cell, reverse: bool) -> tuple[Tensors, Lowered | UnfusableError]:
         """Takes it, and lowers it or says why not."""
         t, kind = -1 if reverse else 0, self.device.type
-        inputs = reference.without_padding([x[:, t] for x in self.xs], self.real[:, t])
+        padding = reference.stand_ins(self.xs, self.real)
+        inputs = reference.with_padding([x[:, t] for x in self.xs], self.real[:, t], padding)
         state = reference.copied(self.state)
         after, recorded = record(self._step(cell), [cell, *self._context], inputs, state)
         if isinstance(recorded, UnfusableError):
