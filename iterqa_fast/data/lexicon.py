@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding
@@ -21,13 +22,13 @@ class Lexicon(NamedTuple):
         if vectors.pieces is None:
             return None
         known = len(vectors.words)
-        used = torch.zeros(known + len(new_words), dtype=torch.bool)
-        used[tokens] = True
+        used = np.zeros(known + len(new_words), dtype=bool)
+        used[tokens.numpy()] = True
         if vectors.no_answer:
             used[known - 1] = True
-        new_vectors = torch.from_numpy(vectors.pieces.vectors(new_words))
-        ids = used.nonzero()[:, 0]
-        return cls(ids, torch.cat([vectors.matrix[ids[ids < known]], new_vectors]))
+        ids = np.flatnonzero(used)
+        rows = [vectors.matrix.numpy()[ids[ids < known]], vectors.pieces.vectors(new_words)]
+        return cls(torch.from_numpy(ids), torch.from_numpy(np.concatenate(rows)))
 
     def to(self, device: torch.device | str) -> "Lexicon":
         return Lexicon(self.ids.to(device), self.vectors.to(device))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 
 from ..ops._dispatch.checks import check_positive, check_probability
 
-_OFF_AT_ZERO = ("characters", "tuned_words")
+_OFF_AT_ZERO = ("characters", "tuned_words", "word_width")
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Config:
     characters: int = 0  # the width of a vector made from each token's letters
     aligned_words: bool = False  # give each token the other text's most similar word vectors
     tuned_words: int = 0  # train the vectors of this many of the commonest question words
+    word_width: int = 0  # narrow the word vectors to this width, by a trained matrix
 
     def __post_init__(self) -> None:
         check_probability(dropout=self.dropout)
@@ -37,4 +38,4 @@ class Config:
     @property
     def rich_inputs(self) -> bool:
         """Whether a token's input has more than its frozen vector and `match_features`."""
-        return bool(self.reads_spellings or self.aligned_words or self.tuned_words)
+        return any([self.reads_spellings, self.aligned_words, self.tuned_words, self.word_width])

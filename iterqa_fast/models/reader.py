@@ -130,10 +130,7 @@ class SpanModel(nn.Module):
             raise ValueError(f"got {p_ids.shape[0]} passages but {q_ids.shape[0]} questions")
         (p, at_p), (q, at_q) = embed(self.vectors, passages, questions)
         if vectors:
-            p, q = (
-                nn.functional.pad(given.flatten(0, 1), (0, 0, 0, 1))[at.places].to(p.dtype)
-                for given, at in zip(vectors, (at_p, at_q), strict=True)
-            )
+            p, q = (_rows(x, at).to(p.dtype) for x, at in zip(vectors, (at_p, at_q), strict=True))
         config = self.config
         kinds = {"word_matches": config.match_features, "spelling_matches": config.spelling_matches}
         if config.rich_inputs:
@@ -168,6 +165,13 @@ class SpanModel(nn.Module):
         if rows is None and ids.is_cuda and tokens >= 0:  # they came from the host: no spare rows
             rows = tokens
         return Texts(ids, lengths, rows)
+
+
+def _rows(vectors: Tensor, at: Ragged) -> Tensor:
+    """[B, T, E] -> [R, E], with zeros in spare rows. Unlike `at.gather`, it copies no padding."""
+    padded = vectors.flatten(0, 1)
+    spare = at.places == padded.shape[0]
+    return padded.index_select(0, at.places.masked_fill(spare, 0)).masked_fill_(spare[:, None], 0)
 
 
 def _checked_spellings(text: str, spellings: Tensor | None, ids: Tensor) -> Tensor:

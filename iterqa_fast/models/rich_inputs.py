@@ -83,6 +83,10 @@ class RichInputs(nn.Module):
     def __init__(self, config: Config, words: int, word_width: int) -> None:
         super().__init__()
         self.config = config
+        if config.word_width:
+            self.narrow = nn.Linear(word_width, config.word_width, bias=False)
+            nn.init.eye_(self.narrow.weight)  # Word pieces have their principal components first.
+            word_width = config.word_width
         tuned, characters = config.tuned_words, config.characters
         self.tuned = TunedWords(tuned, words, word_width) if tuned else None
         self.characters = CharacterEncoder(characters) if characters else None
@@ -97,6 +101,8 @@ class RichInputs(nn.Module):
         """Tokens with their frozen vectors [R, E] -> [R, width]."""
         config, words = self.config, tokens.words
         rate = config.dropout if self.training else 0.0
+        if config.word_width:
+            words = self.narrow(words)
         if self.tuned is not None:
             words = words + self.tuned(tokens.ids)
         words = pair.drop(words, rate, config.dropout_per_text)

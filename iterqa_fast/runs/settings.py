@@ -25,7 +25,8 @@ PIECE_SETTINGS = ("word_pieces", "piece_dimensions")
 _COMMON_OPTIONS = ("hidden_size", "dropout", "rounds")
 
 # Past these, merely building the model would fill the memory or take minutes.
-_OPTION_LIMITS = {"hidden_size": 4096, "rounds": 100, "characters": 4096, "tuned_words": 10**6}
+_WIDTHS = ("hidden_size", "characters", "word_width")
+_OPTION_LIMITS = dict.fromkeys(_WIDTHS, 4096) | {"rounds": 100, "tuned_words": 10**6}
 _LARGEST_NUMBER = 2**63 - 1
 
 # tomllib's time and memory grow with the square of a dotted key's depth.

@@ -13,6 +13,7 @@ RICH = {"characters": 4, "spelling_matches": True, "aligned_words": True, "tuned
 VARIANTS = {
     "iterative-max with self-attention": {"self_attention": True},
     "iterative-max with shallow keys": {"deep_keys": False, "self_attention": True, "rounds": 1},
+    "iterative-max with narrowed words": {"word_width": 4},
     "bidaf with rich inputs": RICH,
 }
 every_model = pytest.mark.parametrize("name", [*iq.models.NAMES, *VARIANTS])

@@ -74,3 +74,10 @@ def test_missing_spellings_are_blank_with_a_warning():
 def test_a_bad_count_is_named(value):
     with pytest.raises(ValueError, match="characters must be a whole number"):
         build(characters=value)
+
+
+def test_narrowed_words_start_as_their_first_dimensions():
+    model, ids = build(word_width=2).eval(), torch.tensor([[4, 0, 7]])
+    p, _ = inputs_of(model, ids, [3], ids, [1])
+    assert p.equal(model.vectors[ids[0], :2])
+    assert model.inputs.narrow.weight.requires_grad
