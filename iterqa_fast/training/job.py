@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import shlex
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,7 +36,7 @@ from iterqa_fast.training.plan import Plan, new_plan, read_plan_vectors, resumed
 from iterqa_fast.training.provenance import describe_process
 from iterqa_fast.training.ranks import Ranks, join_ranks
 from iterqa_fast.training.signals import Stopped
-from iterqa_fast.training.steps import GraphedStep, step_class
+from iterqa_fast.training.steps import GraphedStep, PlainStep, step_class
 from iterqa_fast.training.trainer import Controls, Trainer
 from iterqa_fast.writing import is_private
 
@@ -49,7 +49,7 @@ class Job:
     """What the user asked for.
 
     `changes` apply to the preset, as in `Settings.changed`, but their model may be a class.
-    `parent` is a run to fine-tune.
+    `parent` is a run to fine-tune. `step` is for a script that trains with a loss of its own.
     """
 
     out: Path | None
@@ -60,6 +60,7 @@ class Job:
     resume: bool = False
     overwrite: bool = False
     command: str = ""
+    step: Callable[..., PlainStep] | None = None
 
 
 def run_job(job: Job) -> Reader | None:
@@ -151,7 +152,7 @@ def _prepare(
     if earlier is not None:
         require_same_data(earlier.get("fingerprints", {}), inputs, folder, terminal)
         config |= {key: earlier[key] for key in ("options", "fingerprints", "max_answer_tokens")}
-    kind = step_class(model, inputs.train, ranks.device, graphs=job.controls.graphs)
+    kind = job.step or step_class(model, inputs.train, ranks.device, graphs=job.controls.graphs)
     take_step = kind(model, inputs.train, settings, ranks)
     longest = config["max_answer_tokens"]
     trainer = Trainer(model, take_step, inputs.scored, longest, folder, job.controls, terminal)

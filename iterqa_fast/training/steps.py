@@ -120,7 +120,9 @@ class PlainStep:
         # Autocast's cache would keep casts made outside a capture alive inside it.
         with torch.autocast(self.ranks.device.type, dtype, dtype is not None, cache_enabled=False):
             start_logits, end_logits = self.model(*batch.inputs, capacity=capacity)
-        loss = ops.span_loss(start_logits, end_logits, batch.starts, batch.ends)
+        self._descend(ops.span_loss(start_logits, end_logits, batch.starts, batch.ends))
+
+    def _descend(self, loss: Tensor) -> None:
         finish = self._update if self._shared is None else self._shared.collect
         finish(loss.detach(), self.optimizer.gradients(loss))
 
