@@ -244,10 +244,20 @@ def test_a_stack_under_autocast_takes_any_input_as_stock_does(cell, given, narro
         torch.testing.assert_close(use(ours), want, rtol=0, atol=0.02)
 
 
-def test_a_float32_state_widens_a_grus_results_under_autocast_as_on_stock():
-    (stock, ours), call = (
-        twins(4, 8, cell="gru"),
-        (torch.randn(3, 2, 4).bfloat16(), torch.ones(1, 2, 8)),
-    )
-    with torch.autocast("cpu", torch.bfloat16), iq.use_backend("cpu"):
-        torch.testing.assert_close(ours(*call), stock.float()(*call), rtol=0, atol=0.02)
+@pytest.mark.parametrize("packs", [False, True])
+@pytest.mark.parametrize("of_state", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("of_input", [torch.float32, torch.bfloat16], ids=str)
+def test_under_autocast_a_given_state_sets_the_dtype_as_on_stock(cell, of_input, of_state, packs):
+    def use(layer):
+        with torch.autocast("cpu", torch.bfloat16):
+            return tensors_in(by_packing(layer, x, [2, 3], state) if packs else layer(x, hx))
+
+    (stock, ours), x = twins(4, 8, cell=cell), torch.randn(3, 2, 4).to(of_input)
+    state = [(0.3 * part).to(of_state) for part in states(cell, 1, 2, 8)]
+    hx = tuple(state) if cell == "lstm" else state[0]
+    try:
+        want = use(stock.float())
+    except RuntimeError:
+        pytest.skip("torch lacks bfloat16 on this processor")
+    with iq.use_backend("cpu"):
+        torch.testing.assert_close(use(ours), want, rtol=0, atol=0.02)
