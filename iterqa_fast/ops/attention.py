@@ -156,6 +156,13 @@ def padded_layouts(
     return grid(*p.shape[:2], mask=p_mask), grid(*q.shape[:2], mask=q_mask)
 
 
+def _scale(scale: float) -> float:
+    if isinstance(scale, Tensor) and torch.jit.is_tracing():  # as `q.shape[2] ** -0.5` then is
+        scale = float(scale)
+    check_finite(scale=scale)
+    return scale
+
+
 def _bias(name: str, bias: Tensor | None, keys: Tensor) -> Tensor | None:
     if bias is None:
         return None
@@ -193,7 +200,7 @@ def attention(
         c_p = softmax_N(S) q_values [B, M, Dq]; c_q = softmax_M(S)ᵀ p_values [B, N, Dp] or None;
         the row maxima [B, M], in at least float32, or None. All are zero at padding.
     """
-    check_finite(scale=scale)
+    scale = _scale(scale)
     p_layout, q_layout = padded_layouts(p, q, p_mask, q_mask)
     for name, values, keys in (("p", p_values, p), ("q", q_values, q)):
         if values is not None:
@@ -228,7 +235,7 @@ def attention_weights(
 
     They are computed in plain PyTorch, and are differentiable.
     """
-    check_finite(scale=scale)
+    scale = _scale(scale)
     p_layout, q_layout = padded_layouts(p, q, p_mask, q_mask)
     p_bias, q_bias = _bias("p_bias", p_bias, p), _bias("q_bias", q_bias, q)
     return weights_of_rows(p, q, p_layout, q_layout, p_bias=p_bias, q_bias=q_bias, scale=scale)

@@ -19,7 +19,7 @@ def weights(
 
     Returns the softmax over N and the softmax over M, each [B, M, N], and the row maxima [B, M].
     """
-    scores = scale * (zero_padding(p, p_mask) @ zero_padding(q, q_mask).mT)
+    scores = scale * (zero_padding(p, p_mask) @ zero_padding(q, q_mask).transpose(1, 2))
     if p_bias is not None:
         scores = scores + p_bias[:, :, None]
     if q_bias is not None:
@@ -44,5 +44,7 @@ def attention(
     """Returns c_p [B, M, Dq], c_q [B, N, Dp] and the row maxima. Values default to the keys."""
     over_q, over_p, row_max = weights(p, q, p_mask, q_mask, p_bias, q_bias, scale)
     c_p = over_q.to(q.dtype) @ zero_padding(q if q_values is None else q_values, q_mask)
-    c_q = over_p.to(p.dtype).mT @ zero_padding(p if p_values is None else p_values, p_mask)
+    c_q = over_p.to(p.dtype).transpose(1, 2) @ zero_padding(
+        p if p_values is None else p_values, p_mask
+    )
     return c_p, c_q, row_max

@@ -185,6 +185,18 @@ def test_onnx_export(cell, kind, dynamo, tmp_path):
     assert_close(torch.from_numpy(session.run(None, feed)[0]), ours(*arguments))
 
 
+def test_a_scale_that_comes_from_a_shape_exports(tmp_path):
+    class Scaled(nn.Module):
+        def forward(self, p, q):
+            return iq.ops.attention(p, q, scale=q.shape[2] ** -0.5)[0]
+
+    runtime = pytest.importorskip("onnxruntime")
+    p, q, path = torch.randn(2, 5, 4), torch.randn(2, 3, 4), tmp_path / "model.onnx"
+    torch.onnx.export(Scaled(), (p, q), path, input_names=["p", "q"], dynamo=False)
+    [found] = runtime.InferenceSession(path).run(None, {"p": p.numpy(), "q": q.numpy()})
+    assert_close(torch.from_numpy(found), Scaled()(p, q))
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("name", ["BiLSTM", "BiGRU", "LSTM", "GRU"])

@@ -112,7 +112,7 @@ def _trace(model: nn.Module, words: int, vector_width: int) -> bytes:
 
 @contextmanager
 def _transposes() -> Iterator[None]:
-    """Teaches the exporter `x.mT`."""
+    """Teaches the exporter `x.mT`, which a user's model may have."""
 
     def swap_last_axes(graph: Any, x: Any) -> Any:
         *others, rows, columns = range(x.type().dim())
