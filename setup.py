@@ -181,7 +181,7 @@ class WheelForAnyPython(bdist_wheel):
 setup(
     packages=[*find_packages(include=["iterqa_fast*"]), *find_packages("kernels")],
     package_dir={"iterqa_kernels": "kernels/iterqa_kernels"},
-    package_data={"iterqa_fast": ["py.typed"], "iterqa_kernels": ["py.typed"]},
+    package_data={"iterqa_fast": ["py.typed", "builtin/*/*"], "iterqa_kernels": ["py.typed"]},
     include_package_data=False,
     ext_modules=[
         Extension(f"iterqa_kernels.libiterqa_{name}", sources=[], optional=True)

@@ -13,6 +13,7 @@ from iterqa_fast.analysis.style import png
 from iterqa_fast.console import printable
 from iterqa_fast.data.files import FilePath
 from iterqa_fast.runs import outputs
+from iterqa_fast.runs.builtin import require_outside_package
 
 _PAGE = "index.html"
 _NUMBERS = "analysis.json"
@@ -54,6 +55,7 @@ class Page:
         self._inputs = inputs
         self._parts: list[str] = []
         self._pictures: dict[str, bytes] = {}
+        require_outside_package(folder)
         with outputs.explaining(folder):
             folder.mkdir(parents=True, exist_ok=True)
             self._earlier = [path for path in folder.iterdir() if _OWN_NAME.fullmatch(path.name)]

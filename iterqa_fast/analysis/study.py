@@ -21,6 +21,7 @@ from iterqa_fast.data import Corpus, Example, read_examples, tokenize
 from iterqa_fast.data.files import FilePath
 from iterqa_fast.errors import InputError
 from iterqa_fast.evaluation import evaluate
+from iterqa_fast.runs.builtin import lasting_name
 from iterqa_fast.runs.config import settings_of
 from iterqa_fast.runs.folder import RunFolder
 from iterqa_fast.runs.metrics import read_metrics
@@ -95,7 +96,7 @@ def _named(runs: list[FilePath]) -> dict[str, RunFolder]:
     """The runs under the shortest ends of their paths that tell them apart."""
     if not runs:
         raise InputError("Name at least one run folder to analyse.")
-    folders = {Path(os.path.abspath(folder.path)): folder for folder in map(RunFolder, runs)}
+    folders = {Path(lasting_name(run)): RunFolder(run) for run in runs}
     depth = 1
     while len({path.parts[-depth:] for path in folders}) < len(folders):
         depth += 1

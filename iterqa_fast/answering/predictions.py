@@ -24,7 +24,7 @@ _NOTABLE_UNSPACED_SHARE = 0.05
 
 def write_predictions(
     reader: Reader,
-    run: Path,
+    run: str,
     file: str,
     out: Path,
     *,
@@ -41,7 +41,7 @@ def write_predictions(
     examples = _read(file, terminal, passages=not documents)
     # A folder may hold the questions and earlier answers too, which are not to be searched.
     files = find_documents(documents, without=[file, out])
-    inputs = [str(run), file, *documents]
+    inputs = [run, file, *documents]
     kind = prediction_files.predictions_kind({example.id for example in examples})
     check_output(out, kind, inputs)
     if not reader.vectors.no_answer and (count := _unanswerable(examples)):

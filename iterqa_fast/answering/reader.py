@@ -19,6 +19,7 @@ from iterqa_fast.answering.spans import NO_ANSWER, Answer
 from iterqa_fast.data import Corpus, Example, WordVectors
 from iterqa_fast.errors import InputError
 from iterqa_fast.nn.accelerate.quantize import quantize as quantize_layers
+from iterqa_fast.runs.builtin import SQUAD
 from iterqa_fast.runs.folder import RunFolder
 from iterqa_fast.runs.rebuilding import Blueprints, Models, find_blueprints, load_weights, rebuild
 
@@ -200,7 +201,7 @@ class Reader:
 
 
 def load(
-    run: str | os.PathLike[str],
+    run: str | os.PathLike[str] = SQUAD,
     *,
     model: Models = None,
     device: str | torch.device | None = None,
@@ -210,7 +211,8 @@ def load(
     """Opens a run folder. No pickle is read and no name in it imported, so it cannot run code.
 
     Args:
-        run: a folder that `iterqa train` or `iterqa ensemble` wrote.
+        run: a folder that `iterqa train` or `iterqa ensemble` wrote. The default is the reader
+            that comes with the package, whose word vectors are downloaded on first use.
         model: for a run of your own model, its class or "module:Class". An ensemble takes a list.
         device: "cpu", "cuda" or "cuda:N". The default is the GPU, if there is one.
         weights: "best" (the latest, if no epoch has been scored) or "latest".

@@ -23,7 +23,7 @@ app.command()(training.train)
 app.command()(training.ensemble)
 app.command()(answering.predict)
 app.command()(answering.evaluate)
-app.command()(answering.ask)
+app.command(cls=answering.AskCommand)(answering.ask)
 app.command()(answering.export)
 app.command()(training.analyze)
 

@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from iterqa_fast.answering import Answer, load
 from iterqa_fast.answering.asking import print_answers, read_documents, read_passage
@@ -15,8 +17,10 @@ from iterqa_fast.cli.options import Classes, Device
 from iterqa_fast.console import Terminal
 from iterqa_fast.data.documents import find_documents
 from iterqa_fast.errors import InputError
+from iterqa_fast.runs.builtin import SQUAD, run_path
+from iterqa_fast.runs.outputs import holds_run
 
-Run = Annotated[Path, typer.Argument(help="A run folder.")]
+Run = Annotated[str, typer.Argument(help=f"A run folder, or {SQUAD}.")]
 Questions = Annotated[
     str, typer.Argument(metavar="FILE", help="Questions: JSON, JSON Lines or a table.")
 ]
@@ -78,9 +82,21 @@ def evaluate(
     print(json.dumps(score_predictions(file, predictions, v2=v2), indent=2))
 
 
+class AskCommand(TyperCommand):
+    """Lets `ask` leave out its run, although the rest of `--documents a b c` are arguments too."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        before = list(takewhile(lambda arg: not arg.startswith("--documents"), args))
+        rest = super().parse_args(ctx, args)
+        run, more = ctx.params["run"], ctx.params["more_documents"] or []
+        if run not in (SQUAD, *before) and not holds_run(run_path(run)):
+            ctx.params.update(run=SQUAD, more_documents=[run, *more])
+        return rest
+
+
 def ask(
-    run: Run,
     question: Annotated[str, typer.Option(help="What to ask.")],
+    run: Run = SQUAD,
     context: Annotated[
         str | None, typer.Option(help="The passage, or - to read it from stdin.")
     ] = None,

@@ -11,6 +11,7 @@ from iterqa_fast.cli.options import Classes, Device, option_in, running
 from iterqa_fast.console import Terminal
 from iterqa_fast.errors import InputError
 from iterqa_fast.runs import settings
+from iterqa_fast.runs.builtin import SQUAD
 from iterqa_fast.training.ensembling import build_ensemble
 from iterqa_fast.training.inputs import Sources
 from iterqa_fast.training.job import Job, run_job
@@ -58,7 +59,8 @@ def train(
         ),
     ] = None,
     parent: Annotated[
-        str | None, option_in("Model", "A run to fine-tune.", "--from", metavar="RUN")
+        str | None,
+        option_in("Model", f"A run to fine-tune, such as {SQUAD}.", "--from", metavar="RUN"),
     ] = None,
     no_answer: Annotated[
         bool | None, option_in("Model", "Learn to abstain where there is no answer.", "--no-answer")

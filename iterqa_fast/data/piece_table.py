@@ -58,12 +58,13 @@ def _projected(pieces: list[str], table: Tensor, projection: Tensor) -> WordVect
 
 
 def _read_table() -> tuple[list[str], Tensor]:
-    pieces = _checked(VOCABULARY).read_text(encoding="utf-8").removesuffix("\n").split("\n")
-    with safetensors.safe_open(_checked(WEIGHTS), "pt") as file:
+    pieces = checked_file(VOCABULARY).read_text(encoding="utf-8").removesuffix("\n").split("\n")
+    with safetensors.safe_open(checked_file(WEIGHTS), "pt") as file:
         return pieces, file.get_tensor(TENSOR)
 
 
-def _checked(name: str) -> Path:
+def checked_file(name: str) -> Path:
+    """Where a file of the table is, once it has been fetched and found to be the right one."""
     folder = os.environ.get(FOLDER_VARIABLE)
     path = Path(os.path.expanduser(folder), name) if folder else _download(name)
     try:

@@ -16,6 +16,7 @@ from torch import Tensor
 from iterqa_fast.data import Example, WordVectors, piece_table
 from iterqa_fast.data.vectors import NO_ANSWER_WORD
 from iterqa_fast.errors import InputError
+from iterqa_fast.runs.builtin import SQUAD, require_outside_package, run_path
 from iterqa_fast.runs.config import (
     Config,
     NotInThisRelease,
@@ -49,7 +50,7 @@ class RunFolder:
     """Reads and writes the files of one run. A fault in what is read names its file."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(os.path.expanduser(path))
+        self.path = run_path(path)
         self._new_run: NewRun | None = None
 
     def file(self, name: str) -> Path:
@@ -64,6 +65,7 @@ class RunFolder:
         """Creates the folder and keeps other writers out. The lock ends with the process."""
         import filelock
 
+        require_outside_package(self.path)
         existed = os.path.exists(self.path)
         with self.writing(""):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -177,7 +179,7 @@ class RunFolder:
         if not is_run_config(stored) or version not in range(1, FORMAT_VERSION + 1):
             raise InputError(
                 f"{self.path} is not a run folder: it has no {CONFIG} written by iterqa. "
-                "Pass the folder that `iterqa train --out` made."
+                f"Pass the folder that `iterqa train --out` made, or {SQUAD}."
             )
         try:
             return from_stored(stored)

@@ -1,7 +1,8 @@
 """The one place that decides what a command may write or remove.
 
 A command replaces only a file of the kind that it writes. It never replaces a file that it reads,
-or a file of any run but the one that it is training. Every check can be made before work begins.
+a file of any run but the one that it is training, or anything in the installed package. Every check
+can be made before work begins.
 """
 
 import bz2
@@ -17,6 +18,7 @@ from typing import NamedTuple
 
 from iterqa_fast.data.files import FilePath, locate
 from iterqa_fast.errors import InputError
+from iterqa_fast.runs.builtin import require_outside_package
 from iterqa_fast.runs.layout import CONFIG, FILES, event_files, is_run_config
 from iterqa_fast.writing import replacing
 
@@ -43,6 +45,7 @@ def check_output(path: FilePath, kind: Kind, inputs: Iterable[FilePath] = ()) ->
         inputs: what the command reads: files, members of zip archives, and run folders.
     """
     path = Path(os.path.expanduser(path))
+    require_outside_package(path)
     if os.path.isdir(path):
         raise InputError(f"Cannot write {path}: it is a folder. Name a file in --out.")
     target = Path(os.path.realpath(path))

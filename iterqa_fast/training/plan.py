@@ -1,7 +1,6 @@
 """What a run starts from: a preset, another run to fine-tune, or its own earlier self."""
 
 import dataclasses
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from iterqa_fast.data.demo import demo_task
 from iterqa_fast.data.tokenizer import FOLDED
 from iterqa_fast.errors import InputError
 from iterqa_fast.models.blueprints import Blueprint, Model, class_of, find, is_class_name
+from iterqa_fast.runs.builtin import lasting_name
 from iterqa_fast.runs.config import Config, settings_of
 from iterqa_fast.runs.folder import RunFolder
 from iterqa_fast.runs.layout import CONFIG, ENSEMBLE, FORMAT_VERSION
@@ -66,7 +66,7 @@ def new_plan(sources: Sources, changes: Mapping[str, Any], parent: str | None) -
         )
     if "piece_dimensions" in changes and not settings.word_pieces:
         raise InputError("--piece-dimensions is the width of --word-pieces. Pass both, or neither.")
-    return Plan(blueprint, settings, sources, parent and _absolute(parent))
+    return Plan(blueprint, settings, sources, parent and lasting_name(parent))
 
 
 def _inherited(parent: str, changes: Mapping[str, Any]) -> tuple[Blueprint, dict[str, Any]]:
@@ -123,7 +123,7 @@ def resumed_plan(
         blueprint=blueprint,
         settings=after,
         sources=sources,
-        parent=_absolute(parent) if parent else config["from"],
+        parent=lasting_name(parent) if parent else config["from"],
         format_version=config["format_version"],
         tokenizer=config["tokenizer"],
     )
@@ -136,10 +136,6 @@ def _require_unchanged(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
                 f"The run has {name} {old.get(name)!r}, which --resume cannot change to {value!r}. "
                 "Leave that setting out, or start another run."
             )
-
-
-def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
 
 
 def read_plan_vectors(plan: Plan, terminal: Terminal, own: WordVectors | None) -> WordVectors:

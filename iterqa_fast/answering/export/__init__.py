@@ -13,6 +13,7 @@ import numpy as np
 from iterqa_fast.answering.export.graph import to_onnx
 from iterqa_fast.answering.reader import Reader, load
 from iterqa_fast.data import WordVectors, tokenizer
+from iterqa_fast.data.files import FilePath
 from iterqa_fast.errors import InputError
 from iterqa_fast.runs.config import uses_word_pieces
 from iterqa_fast.runs.folder import RunFolder
@@ -46,7 +47,12 @@ _EXPORT = Kind("part of an earlier export", _is_of_an_export)
 
 
 def export(
-    run: Path, out: Path, *, model: Models = None, weights: str = "best", overwrite: bool = False
+    run: FilePath,
+    out: Path,
+    *,
+    model: Models = None,
+    weights: str = "best",
+    overwrite: bool = False,
 ) -> Path:
     """Writes the model of `run` and its companions into the folder `out`, and returns that."""
     sources = {Path(module).name: _standalone(module) for module in _MODULES}
