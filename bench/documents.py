@@ -1,4 +1,4 @@
-"""Measures what a reader does with documents: windows, search, abstaining and export.
+"""Measures what a reader does with documents: windows, search, start-up, abstaining and export.
 
 python -m bench.documents search runs/plus dev-v1.1.json
 
@@ -9,6 +9,7 @@ import json
 import random
 import statistics
 import subprocess
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -110,6 +111,23 @@ def search_time(run: Path, questions: Path) -> None:
         median_ms=statistics.median(milliseconds),
         percentile_95_ms=np.percentile(milliseconds, 95),
     )
+
+
+@app.command()
+def startup(run: str, documents: Path, question: str, repeats: int = 7) -> None:
+    """Time `iterqa ask` from its start to its end, in turns with a process that imports torch."""
+    asked = ["ask", run, "--question", question, "--documents", str(documents)]
+    commands = {
+        "ask_seconds": ["-m", "iterqa_fast", *asked],
+        "torch_seconds": ["-c", "import torch"],
+    }
+    seconds = defaultdict(list)
+    for _ in range(repeats):
+        for name, arguments in commands.items():
+            began = time.perf_counter()
+            subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+            seconds[name].append(time.perf_counter() - began)
+    _show(**{name: statistics.median(times) for name, times in seconds.items()})
 
 
 @app.command()

@@ -1,7 +1,7 @@
 """Puts a run beside a fine-tuned DistilBERT: F1, time for one answer, and size.
 
 pip install transformers onnx onnxruntime
-python -m bench.transformer runs/iterative-max dev-v1.1.json
+python -m bench.transformer builtin:squad dev-v1.1.json
 
 The figures are printed as JSON. The model is downloaded from Hugging Face.
 """
@@ -20,8 +20,9 @@ import numpy as np
 import torch
 
 import iterqa_fast as iq
-from iterqa_fast.data import read_examples
+from iterqa_fast.data import piece_table, read_examples
 from iterqa_fast.evaluation import evaluate
+from iterqa_fast.runs.config import uses_word_pieces
 from iterqa_fast.runs.folder import RunFolder
 from iterqa_fast.runs.layout import VECTORS, VOCABULARY
 from iterqa_fast.training.provenance import describe_process
@@ -84,20 +85,29 @@ def transformer(file: Path) -> Answerer:
     return answer
 
 
-def ours(run: Path, quantize: bool) -> Answerer:
+def ours(run: str, quantize: bool) -> Answerer:
     reader = iq.load(run, device="cpu", quantize=quantize)
     return lambda question, context: reader.answer(question, context).text
 
 
+def size_of(run: RunFolder) -> int:
+    """The bytes that it takes to answer, with any table of word pieces as it is downloaded."""
+    files = [run.file(run.weights_file()), run.file(VECTORS)]
+    if uses_word_pieces(run.read_config()):
+        files += map(piece_table.checked_file, piece_table.SHA256)
+    else:
+        files.append(run.file(VOCABULARY))
+    return sum(file.stat().st_size for file in files)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("run", type=Path)
+    parser.add_argument("run")
     parser.add_argument("questions", type=Path)
     parser.add_argument("--sample", type=int, default=SAMPLE, help="questions to draw")
     given = parser.parse_args()
     examples = random.Random(0).sample(read_examples(given.questions)[0], given.sample)
-    shipped = (RunFolder(given.run).weights_file(), VECTORS, VOCABULARY)
-    run_bytes = sum((given.run / name).stat().st_size for name in shipped)
+    run_bytes = size_of(RunFolder(given.run))
     contenders = {
         "ours, float32": (ours(given.run, False), run_bytes),
         "ours, int8": (ours(given.run, True), run_bytes),
