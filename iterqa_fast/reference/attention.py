@@ -44,7 +44,6 @@ def attention(
     """Returns c_p [B, M, Dq], c_q [B, N, Dp] and the row maxima. Values default to the keys."""
     over_q, over_p, row_max = weights(p, q, p_mask, q_mask, p_bias, q_bias, scale)
     c_p = over_q.to(q.dtype) @ zero_padding(q if q_values is None else q_values, q_mask)
-    c_q = over_p.to(p.dtype).transpose(1, 2) @ zero_padding(
-        p if p_values is None else p_values, p_mask
-    )
+    over_p = over_p.to(p.dtype).transpose(1, 2)  # torch's tracing ONNX exporter lacks mT
+    c_q = over_p @ zero_padding(p if p_values is None else p_values, p_mask)
     return c_p, c_q, row_max
