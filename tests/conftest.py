@@ -53,6 +53,20 @@ def trained(files, tmp_path_factory):
     return run
 
 
+@pytest.fixture
+def real_pieces():
+    """For slow tests of the built-in reader, which are skipped if its table cannot be had."""
+    from iterqa_fast.data import piece_table
+    from iterqa_fast.errors import InputError
+
+    try:
+        piece_table.new_piece_vectors(1)
+    except InputError as error:
+        if "Could not download" not in str(error):
+            raise
+        pytest.skip("needs a network, or a copy of the table of word pieces")
+
+
 @pytest.fixture(params=["lstm", "gru"])
 def cell(request):
     """Each recurrent cell in turn, by the name of its op."""

@@ -54,10 +54,26 @@ def sdist(tmp_path_factory):
     return next(folder.glob("*.tar.gz"))
 
 
-def test_the_wheel_has_its_libraries_and_learns_the_demo(sdist, tmp_path):
-    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, sdist, cwd=tmp_path)
-    (wheel,) = tmp_path.glob("iterqa_fast-*-py3-none-*.whl")
+@pytest.fixture(scope="module")
+def wheel(sdist, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, sdist, cwd=folder)
+    return next(folder.glob("iterqa_fast-*-py3-none-*.whl"))
+
+
+@pytest.mark.usefixtures("real_pieces")
+def test_the_wheel_answers_from_a_folder_without_training(wheel, tmp_path):
+    iterqa, _ = installed(wheel, tmp_path)
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes" / "kiln.txt").write_text("After the fire, Marta Quill rebuilt the kiln.")
+    (tmp_path / "notes" / "mill.txt").write_text("Tobias Wren rebuilt the mill in 1903.")
+    asked = ["--question", "Who rebuilt the kiln?", "--documents", "notes"]
+    assert "Marta Quill  (score" in run(iterqa, "ask", *asked, cwd=tmp_path)
+
+
+def test_the_wheel_has_its_libraries_and_learns_the_demo(wheel, tmp_path):
     names = zipfile.ZipFile(wheel).namelist()
+    assert "iterqa_fast/builtin/squad/best.safetensors" in names
     assert "iterqa_kernels/libiterqa_cpu.so" in names
     assert ("iterqa_kernels/libiterqa_cuda.so" in names) == bool(shutil.which("nvcc"))
 

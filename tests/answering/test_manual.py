@@ -12,6 +12,7 @@ import pytest
 
 from iterqa_fast.data import download, tokenize
 from iterqa_fast.data.demo import demo_task
+from iterqa_fast.runs import builtin
 from iterqa_fast.runs.settings import read_config
 from tests.commands import ROOT, iterqa, process
 
@@ -77,8 +78,10 @@ def with_files(files, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def with_a_run(with_files, trained):
+def with_a_run(with_files, trained, monkeypatch):
+    """A small run also stands in for the built-in one, which needs a download."""
     shutil.copytree(trained, "runs/max")
+    monkeypatch.setitem(builtin.FOLDERS, builtin.SQUAD, trained)
 
 
 @pytest.mark.usefixtures("with_a_run")
