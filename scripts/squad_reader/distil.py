@@ -20,6 +20,7 @@ from iterqa_fast.data import Corpus
 from iterqa_fast.data.batches import AnyBatch
 from iterqa_fast.models.iterative_max import IterativeMax
 from iterqa_fast.models.reader import PADDING_LOGIT
+from iterqa_fast.reference.masking import length_mask
 from iterqa_fast.runs.outputs import holds_run
 from iterqa_fast.runs.settings import Settings
 from iterqa_fast.training.job import Job, run_job
@@ -139,7 +140,7 @@ def ranges(firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 def soft_loss(start: Tensor, end: Tensor, taught: Tensor, lengths: Tensor) -> Tensor:
     """The cross-entropy of logits [B, M] against the teacher's [Rp, 2], both softened."""
     padded = torch.full((*start.shape, 2), PADDING_LOGIT)
-    padded[torch.arange(start.shape[1]) < lengths[:, None]] = taught
+    padded[length_mask(lengths, start.shape[1])] = taught
     targets = (padded / TEMPERATURE).softmax(1).unbind(2)
     losses = [cross_entropy(x / TEMPERATURE, target) for x, target in zip((start, end), targets)]
     return TEMPERATURE**2 * (losses[0] + losses[1])
