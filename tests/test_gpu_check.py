@@ -69,17 +69,25 @@ class Lister:
         files = {}
         for test in session.items:
             files.setdefault(str(test.path), []).append(test.originalname)
+        fixtures = sorted({name for test in session.items for name in test.fixturenames})
+        reasons = [m.kwargs.get("reason") for m in marks]
         with open(sys.argv[1], "w") as report:
-            json.dump({"files": files, "reasons": [m.kwargs.get("reason") for m in marks]}, report)
+            json.dump({"files": files, "fixtures": fixtures, "reasons": reasons}, report)
 
 sys.exit(pytest.main(["--collect-only", "-qq", "-m", sys.argv[2]], [Lister()]))
 """
 
 
-def skips_within(file, tests=()):
-    """The reason of each call that skips while it runs, in those tests or in any helper."""
+def is_test_or_fixture(part):
+    marks = map(ast.unparse, getattr(part, "decorator_list", ()))
+    is_fixture = any(mark.startswith("pytest.fixture") for mark in marks)
+    return is_fixture or getattr(part, "name", "").startswith("test")
+
+
+def skips_within(file, used):
+    """The reason of each call that skips, in the tests and fixtures used or in any helper."""
     parts = ast.parse(Path(file).read_text(encoding="utf-8")).body
-    others = [x for x in parts if getattr(x, "name", "").startswith("test") and x.name not in tests]
+    others = [part for part in parts if is_test_or_fixture(part) and part.name not in used]
     nodes = [node for part in parts if part not in others for node in ast.walk(part)]
     names = ("pytest.skip", "pytest.xfail")
     calls = [x for x in nodes if isinstance(x, ast.Call) and ast.unparse(x.func) in names]
@@ -92,8 +100,9 @@ def test_only_the_hardware_can_make_a_selected_test_skip():
     found = gpu_check.run_stage(Stage("list", command, lambda x: json.loads(x.read_text())), 600)
     assert found["ok"], found["output"]
     shared = [gpu_check.ROOT / "tests" / name for name in ("conftest.py", "targets.py")]
-    files = dict.fromkeys(shared, ()) | found["files"]
-    reasons = set(found["reasons"]).union(*map(skips_within, files, files.values()))
+    reasons = set(found["reasons"])
+    for file, tests in (dict.fromkeys(shared, ()) | found["files"]).items():
+        reasons |= skips_within(file, {*tests, *found["fixtures"]})
     lacking_a_back_end = {"needs a GPU", "Triton needs compute capability 8.0"}
     assert reasons == {*gpu_check.ALLOWED_SKIPS, *lacking_a_back_end}
 
