@@ -112,13 +112,17 @@ class Corpus:
         """Tokens in each example's question, `[E]`, on the host."""
         return self._host_table[:, _QUESTION_LENGTH]
 
+    def count_tokens(self) -> tuple[int, int]:
+        """How many tokens the encoded file has, and how many of them are in the vocabulary."""
+        tokens = self.ids[1:]
+        return len(tokens), int((tokens < self.known_words).sum())
+
     @property
     def coverage(self) -> float:
         """The share of the encoded file's tokens that have a word vector."""
-        tokens = self.ids[1:]
-        if self.lexicon:
-            return self.lexicon.count_with_vector(tokens) / max(len(tokens), 1)
-        return int((tokens < self.known_words).sum()) / max(len(tokens), 1)
+        tokens, known = self.count_tokens()
+        covered = self.lexicon.count_with_vector(self.ids[1:]) if self.lexicon else known
+        return covered / max(tokens, 1)
 
     def question_word_counts(self) -> Tensor:
         """How often each known word occurs in these examples' questions, `[V]`."""

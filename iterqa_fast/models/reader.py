@@ -130,7 +130,8 @@ class SpanModel(nn.Module):
             raise ValueError(f"got {p_ids.shape[0]} passages but {q_ids.shape[0]} questions")
         (p, at_p), (q, at_q) = embed(self.vectors, passages, questions)
         if vectors:
-            p, q = (_rows(x, at).to(p.dtype) for x, at in zip(vectors, (at_p, at_q), strict=True))
+            self._check_vectors(vectors, p_ids, q_ids)
+            p, q = (_rows(x, at).to(p.dtype) for x, at in zip(vectors, (at_p, at_q)))
         config = self.config
         kinds = {"word_matches": config.match_features, "spelling_matches": config.spelling_matches}
         if config.rich_inputs:
@@ -165,6 +166,12 @@ class SpanModel(nn.Module):
         if rows is None and ids.is_cuda and tokens >= 0:  # they came from the host: no spare rows
             rows = tokens
         return Texts(ids, lengths, rows)
+
+    def _check_vectors(self, vectors: tuple[Tensor, ...], p_ids: Tensor, q_ids: Tensor) -> None:
+        if len(vectors) != 2:
+            raise TypeError(f"expected passage_vectors and question_vectors; got {len(vectors)}")
+        for text, given, ids in zip(("passage", "question"), vectors, (p_ids, q_ids)):
+            check_tensor(f"{text}_vectors", given, (*ids.shape, self.vectors.shape[1]))
 
 
 def _rows(vectors: Tensor, at: Ragged) -> Tensor:

@@ -35,6 +35,7 @@ def labels(files, tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("labels")
+@pytest.mark.filterwarnings("ignore::iterqa_fast.errors.CoverageWarning")
 def test_labels_follow_the_windows_and_the_packed_run_answers(files, tmp_path, monkeypatch):
     forward, hint_loss = distil.Student.forward, distil.Student.hint_loss
     soft_loss, batches, hinted = distil.soft_loss, [], []

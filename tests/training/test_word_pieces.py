@@ -9,6 +9,7 @@ import socket
 import string
 import sys
 import threading
+import warnings
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -117,6 +118,18 @@ def test_a_model_reads_new_words_as_if_they_were_in_its_table(name):
     assert not small(*inputs)[0].allclose(small(*inputs[:6])[0])
 
 
+def test_vectors_that_do_not_fit_the_ids_are_refused():
+    vectors = piece_table.new_piece_vectors(WIDTH)
+    model = iq.models.build("iterative", vectors.matrix, hidden_size=4)
+    *inputs, p, q = (
+        Corpus.encode([Example("", "", QUESTION, CONTEXT)] * 2, vectors).batch([0, 1]).inputs
+    )
+    with pytest.raises(ValueError, match=r"passage_vectors must have shape \[2, 8, 11\]"):
+        model(*inputs, torch.cat([p, p], 1), q)
+    with pytest.raises(TypeError, match="passage_vectors and question_vectors"):
+        model(*inputs, p)
+
+
 def test_steps_of_fixed_shapes_learn_the_same(files):
     vectors = piece_table.new_piece_vectors(WIDTH)
     corpus = load_corpus(files.train, vectors)[0].in_windows()
@@ -143,6 +156,7 @@ def test_it_resumes_to_the_same_bits(run, flags, files, tmp_path):
     assert_same_tensors(tensors(tmp_path), tensors(run))
 
 
+@pytest.mark.filterwarnings("ignore::iterqa_fast.errors.CoverageWarning")
 def test_every_way_of_answering_agrees(run, files, tmp_path):
     reader = iq.load(run, device="cpu")
     answer = reader.answer(QUESTION, CONTEXT)
@@ -157,8 +171,15 @@ def test_every_way_of_answering_agrees(run, files, tmp_path):
     iterqa("predict", run, files.dev, "--out", tmp_path / "found.json")
     scores = evaluate(read_examples(files.dev)[0], read_json(tmp_path / "found.json"))
     assert scores["f1"] == pytest.approx(read_json(run / "summary.json")["f1"])
-    with pytest.warns(CoverageWarning):
-        reader.answer("Кто это?", "Печь была построена заново")
+
+
+def test_a_text_with_few_whole_words_gets_a_notice(run):
+    reader = iq.load(run, device="cpu")
+    with pytest.warns(CoverageWarning, match="Only 17% .* English vocabulary"):
+        reader.answer("Wer baute den Ofen?", "Marta baute ihn neu wieder auf.")
+    with warnings.catch_warnings(action="error"):
+        reader.answer(QUESTION, CONTEXT)
+        reader.answer("Who?", "Zoë, the kiln. " * 9)
 
 
 @pytest.mark.slow
