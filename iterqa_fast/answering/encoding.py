@@ -29,23 +29,26 @@ def encode(examples: list[Example], vectors: WordVectors) -> Corpus:
     for example in examples:
         check_characters(example)
     corpus = Corpus.encode(examples, vectors)
-    if notice := _coverage_notice(*corpus.count_tokens(), in_pieces=bool(vectors.pieces)):
+    if notice := _coverage_notice(corpus):
         warnings.warn(notice, CoverageWarning, stacklevel=2)
     return corpus
 
 
-def _coverage_notice(tokens: int, known: int, *, in_pieces: bool) -> str | None:
-    """Word pieces give a vector to almost anything, so there only whole words count as known."""
-    harmless = _HARMLESS_IN_PIECES if in_pieces else _HARMLESS_UNKNOWNS
-    if tokens - known <= harmless or known / tokens >= _LEAST_COVERAGE:
+def _coverage_notice(corpus: Corpus) -> str | None:
+    tokens, known = corpus.count_tokens()
+    if known >= _LEAST_COVERAGE * tokens:
         return None
-    if in_pieces:
+    coverage = corpus.coverage
+    if coverage < _LEAST_COVERAGE and round((1 - coverage) * tokens) > _HARMLESS_UNKNOWNS:
+        return (
+            f"The run's word vectors cover only {coverage:.0%} of these tokens, so its answers and "
+            "their scores mean little. Use a run whose --vectors suit this language and field."
+        )
+    # Word pieces give a vector to almost anything, so only whole words show the language.
+    if corpus.lexicon and tokens - known > _HARMLESS_IN_PIECES:
         return (
             f"Only {known / tokens:.0%} of these tokens are in the run's English vocabulary. If "
             "the text is in another language, the answers and their scores mean little. Train a "
             "run with --vectors for that language."
         )
-    return (
-        f"The run's word vectors cover only {known / tokens:.0%} of these tokens, so its answers "
-        "and their scores mean little. Use a run whose --vectors suit this language and field."
-    )
+    return None

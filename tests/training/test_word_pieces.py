@@ -171,6 +171,8 @@ def test_every_way_of_answering_agrees(run, files, tmp_path):
     iterqa("predict", run, files.dev, "--out", tmp_path / "found.json")
     scores = evaluate(read_examples(files.dev)[0], read_json(tmp_path / "found.json"))
     assert scores["f1"] == pytest.approx(read_json(run / "summary.json")["f1"])
+    with pytest.warns(CoverageWarning):
+        reader.answer("Кто это?", "Печь была построена заново")
 
 
 def test_a_text_with_few_whole_words_gets_a_notice(run):
