@@ -227,15 +227,6 @@ def test_autocast(cell, target, dtype):
     assert_close(got, outcome(use, stock, *inputs), 4 * torch.finfo(dtype).eps)
 
 
-def assert_as_stock_if_it_runs(use, stock, ours):
-    try:
-        want = use(stock.float())
-    except RuntimeError:
-        pytest.skip("torch refuses this pair of dtypes, or lacks it on this processor")
-    with iq.use_backend("cpu"):
-        torch.testing.assert_close(use(ours), want, rtol=0, atol=0.02)
-
-
 @pytest.mark.parametrize("packs", [False, True])
 @pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("given", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -245,7 +236,12 @@ def test_a_stack_under_autocast_takes_any_input_as_stock_does(cell, given, narro
             return tensors_in(by_packing(layer, x, [2, 3]) if packs else layer(x))
 
     (stock, ours), x = twins(4, 8, 2, cell=cell), torch.randn(3, 2, 4).to(given)
-    assert_as_stock_if_it_runs(use, stock, ours)
+    try:
+        want = use(stock.float())
+    except RuntimeError:
+        pytest.skip("torch refuses this pair of dtypes, or lacks it on this processor")
+    with iq.use_backend("cpu"):
+        torch.testing.assert_close(use(ours), want, rtol=0, atol=0.02)
 
 
 @pytest.mark.parametrize("packs", [False, True])
@@ -259,4 +255,9 @@ def test_under_autocast_a_given_state_sets_the_dtype_as_on_stock(cell, of_input,
     (stock, ours), x = twins(4, 8, cell=cell), torch.randn(3, 2, 4).to(of_input)
     state = [(0.3 * part).to(of_state) for part in states(cell, 1, 2, 8)]
     hx = tuple(state) if cell == "lstm" else state[0]
-    assert_as_stock_if_it_runs(use, stock, ours)
+    try:
+        want = use(stock.float())
+    except RuntimeError:
+        pytest.skip("torch lacks bfloat16 on this processor")
+    with iq.use_backend("cpu"):
+        torch.testing.assert_close(use(ours), want, rtol=0, atol=0.02)
