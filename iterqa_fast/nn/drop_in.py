@@ -142,7 +142,7 @@ class DropIn(StandIn, Scriptable):
         size = len(flat) // (self.num_layers * directions)
         weights = [flat[first : first + size] for first in range(0, len(flat), size)]
         dtype, is_ragged_pack = compute_dtype(x), at.step_offsets is not None and not dense
-        if x.is_cpu and (cell is not LSTM or is_ragged_pack or x.dtype == torch.float16):
+        if x.is_cpu and (cell is not LSTM or is_ragged_pack or x.dtype not in compat.ONEDNN_DTYPES):
             for part in initial or (x,):  # as in torch's layer, where oneDNN does not run it
                 dtype = torch.promote_types(dtype, part.dtype)
         if self.proj_size:

@@ -34,6 +34,10 @@ _frames = _private("_C._dynamo.eval_frame", None)
 subclasses_ignored = _private("_C.DisableTorchFunctionSubclass", contextlib.nullcontext)
 scripted_overload = _private("_jit_internal._overload_method", lambda method: method)
 
+_onednn_has_bfloat16 = _private("ops.mkldnn._is_mkldnn_bf16_supported", lambda: False)
+ONEDNN_DTYPES = (torch.float32, torch.bfloat16) if _onednn_has_bfloat16() else (torch.float32,)
+"""The dtypes of input for which torch hands its LSTM to oneDNN on this processor."""
+
 
 def constant_when_compiled(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, which would import the whole compiler."""
