@@ -8,7 +8,7 @@ from torch import Tensor
 
 import iterqa_fast as iq
 from iterqa_fast.ops import cells
-from iterqa_fast.ops._dispatch import backends
+from iterqa_fast.ops._dispatch import backends, compat
 
 from .harness import (
     BACKENDS,
@@ -97,7 +97,7 @@ def under_autocast(contender: str, size: Size) -> list[Call]:
 
 def autocast_cases(depth: str) -> list[Any]:
     """torch's LSTM fails under autocast on a processor for which oneDNN has no bfloat16."""
-    stock = ["two calls"] * torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    stock = ["two calls"] * (torch.bfloat16 in compat.ONEDNN_DTYPES)
     return [] if ON_GPU else cases([AUTOCAST], lambda size: ["ours", "ours in float32", *stock])
 
 

@@ -227,37 +227,29 @@ def test_autocast(cell, target, dtype):
     assert_close(got, outcome(use, stock, *inputs), 4 * torch.finfo(dtype).eps)
 
 
+F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+
+
 @pytest.mark.parametrize("packs", [False, True])
-@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("given", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_a_stack_under_autocast_takes_any_input_as_stock_does(cell, given, narrow, packs):
+@pytest.mark.parametrize(
+    ("layers", "narrow", "of_input", "of_state"),
+    [(2, narrow, x, None) for narrow in (BF16, F16) for x in (F32, BF16, F16)]
+    + [(1, BF16, x, state) for x in (F32, BF16) for state in (F32, BF16)],
+    ids=str,
+)
+def test_under_autocast_the_dtypes_mix_as_on_stock(cell, layers, narrow, of_input, of_state, packs):
     def use(layer):
         with torch.autocast("cpu", narrow):
-            return tensors_in(by_packing(layer, x, [2, 3]) if packs else layer(x))
-
-    (stock, ours), x = twins(4, 8, 2, cell=cell), torch.randn(3, 2, 4).to(given)
-    try:
-        want = use(stock.float())
-    except RuntimeError:
-        pytest.skip("torch refuses this pair of dtypes, or lacks it on this processor")
-    with iq.use_backend("cpu"):
-        torch.testing.assert_close(use(ours), want, rtol=0, atol=0.02)
-
-
-@pytest.mark.parametrize("packs", [False, True])
-@pytest.mark.parametrize("of_state", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("of_input", [torch.float32, torch.bfloat16], ids=str)
-def test_under_autocast_a_given_state_sets_the_dtype_as_on_stock(cell, of_input, of_state, packs):
-    def use(layer):
-        with torch.autocast("cpu", torch.bfloat16):
             return tensors_in(by_packing(layer, x, [2, 3], state) if packs else layer(x, hx))
 
-    (stock, ours), x = twins(4, 8, cell=cell), torch.randn(3, 2, 4).to(of_input)
-    state = [(0.3 * part).to(of_state) for part in states(cell, 1, 2, 8)]
-    hx = tuple(state) if cell == "lstm" else state[0]
+    (stock, ours), x = twins(4, 8, layers, cell=cell), torch.randn(3, 2, 4).to(of_input)
+    state, hx = (), None
+    if of_state:
+        state = tuple((0.3 * part).to(of_state) for part in states(cell, layers, 2, 8))
+        hx = state if cell == "lstm" else state[0]
     try:
         want = use(stock.float())
     except RuntimeError:
-        pytest.skip("torch lacks bfloat16 on this processor")
+        pytest.skip("torch refuses these dtypes, or lacks them on this processor")
     with iq.use_backend("cpu"):
         torch.testing.assert_close(use(ours), want, rtol=0, atol=0.02)
